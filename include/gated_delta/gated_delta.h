@@ -1,0 +1,199 @@
+/* The C interface of gated-delta: Gated DeltaNet kernels for CPUs and NVIDIA GPUs.
+ *
+ * The caller owns outputs, workspace, stream and thread count. A call allocates no device memory,
+ * never synchronises and never reads device data on the host, so a CUDA graph can capture it.
+ * Every function may be called from any thread.
+ *
+ * Zero a struct, set its struct_size, then fill what you need: zero is every field's default.
+ *
+ * Shapes use B (batch), T (tokens), H (key heads), HV (value heads), K and V (head sizes),
+ * N (sequences) and C = ceil(T / 64) (chunks).
+ */
+#ifndef GATED_DELTA_GATED_DELTA_H_
+#define GATED_DELTA_GATED_DELTA_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GDN_API __attribute__((visibility("default")))
+
+enum {
+  GDN_CHUNK_SIZE = 64,
+  GDN_MAX_KEY_DIM = 256,
+  GDN_MAX_VALUE_DIM = 512,
+  GDN_MAX_RANK = 6,
+  GDN_DEVICE_CPU = -1 /* gdn_tensor.device; 0 and up are CUDA devices */
+};
+
+typedef int32_t gdn_status;
+enum {
+  GDN_OK = 0,
+  GDN_INVALID_ARGUMENT = 1, /* nothing was written */
+  GDN_UNSUPPORTED = 2,      /* no back end, or not the forced one, can run it; nothing was written */
+  GDN_RUNTIME_ERROR = 3     /* CUDA or the system failed */
+};
+
+typedef int32_t gdn_dtype;
+enum { GDN_FLOAT32 = 1, GDN_BFLOAT16 = 2, GDN_FLOAT16 = 3, GDN_INT32 = 4, GDN_INT64 = 5 };
+
+typedef int32_t gdn_backend;
+enum {
+  GDN_BACKEND_AUTO = 0, /* the fastest that can run the call, or what GDN_BACKEND names */
+  GDN_BACKEND_CPU = 1,
+  GDN_BACKEND_PORTABLE = 2, /* CUDA, compute capability 8.0 and later */
+  GDN_BACKEND_HOPPER = 3    /* CUDA, compute capability 9.0 */
+};
+
+/* A view of the caller's memory. Strides count elements. An output shares no element with itself
+ * or with any other tensor of the call. */
+typedef struct gdn_tensor {
+  void* data;
+  gdn_dtype dtype;
+  int32_t device;
+  int32_t rank;
+  int64_t shape[GDN_MAX_RANK];
+  int64_t strides[GDN_MAX_RANK];
+} gdn_tensor;
+
+/* Where and how a call runs. A null context means all defaults. */
+typedef struct gdn_context {
+  size_t struct_size;
+  gdn_backend backend;
+  int32_t threads; /* CPU threads; 0 takes OpenMP's default */
+  void* stream;    /* a cudaStream_t of the tensors' device */
+  void* workspace; /* on the tensors' device, at any alignment; its contents do not matter */
+  size_t workspace_bytes;
+} gdn_context;
+
+/* What a call would do. The _plan functions fill it, reading no tensor's elements. */
+typedef struct gdn_plan {
+  size_t struct_size;
+  gdn_backend backend;
+  size_t workspace_bytes;
+  char reason[256]; /* why this back end, and why no faster one */
+} gdn_plan;
+
+GDN_API const char* gdn_version(void);
+
+/* The message of this thread's last failed call, valid until its next one. */
+GDN_API const char* gdn_last_error(void);
+
+/* "auto", "cpu", "portable" or "hopper"; null for any other value. */
+GDN_API const char* gdn_backend_name(gdn_backend backend);
+
+/* The whole operator. For each token, with a state S of K x V for each sequence and value head:
+ *
+ *   S = exp(g) S;   S = S + k (beta (v - S^T k))^T;   o = scale S^T q
+ *
+ * Each floating-point input may be float32, bfloat16 or float16. */
+typedef struct gdn_chunk_gated_delta_rule_args {
+  size_t struct_size;
+  const gdn_tensor* q;             /* [B, T, H, K] */
+  const gdn_tensor* k;             /* [B, T, H, K] */
+  const gdn_tensor* v;             /* [B, T, HV, V]; HV is a multiple of H */
+  const gdn_tensor* g;             /* [B, T, HV], natural log; null for no decay */
+  const gdn_tensor* beta;          /* [B, T, HV] */
+  const gdn_tensor* initial_state; /* [N, HV, K, V]; null for zeros */
+  const gdn_tensor* cu_seqlens;    /* [N + 1], int32 or int64, with B = 1; null for N = B */
+  const gdn_tensor* A_log;         /* [HV]; if given, the gate is -exp(A_log) softplus(g + dt_bias) */
+  const gdn_tensor* dt_bias;       /* [HV], optional beside A_log */
+  const gdn_tensor* o;             /* out: [B, T, HV, V], q's dtype; zero outside every sequence */
+  const gdn_tensor* final_state;   /* out: [N, HV, K, V], float32; optional */
+  const float* scale;              /* on the host; null for K^-0.5 */
+  int32_t use_qk_l2norm;           /* q and k become x / sqrt(sum x^2 + 1e-6) */
+  int32_t use_beta_sigmoid;        /* beta becomes sigmoid(beta) */
+  int32_t allow_neg_eigval;        /* with use_beta_sigmoid: 2 sigmoid(beta) */
+  int32_t state_v_first;           /* both states are [N, HV, V, K] */
+  int32_t tiled_heads;             /* value head j reads key head j % H, not j / (HV / H) */
+  int32_t batch_invariant;         /* a sequence's bits do not depend on the rest of the batch */
+} gdn_chunk_gated_delta_rule_args;
+
+GDN_API gdn_status gdn_chunk_gated_delta_rule(const gdn_chunk_gated_delta_rule_args* args,
+                                              const gdn_context* context);
+GDN_API gdn_status gdn_chunk_gated_delta_rule_plan(const gdn_chunk_gated_delta_rule_args* args,
+                                                   const gdn_context* context, gdn_plan* plan);
+
+/* The stages of the chunked algorithm, one chunk of 64 tokens at a time. After gdn_chunk_cumsum,
+ * g is the gate summed within its chunk, and g_last is that of the chunk's last real token. */
+
+typedef struct gdn_chunk_cumsum_args {
+  size_t struct_size;
+  const gdn_tensor* g;     /* [B, T, H] */
+  const gdn_tensor* g_sum; /* out: [B, T, H], float32 */
+} gdn_chunk_cumsum_args;
+
+GDN_API gdn_status gdn_chunk_cumsum(const gdn_chunk_cumsum_args* args, const gdn_context* context);
+GDN_API gdn_status gdn_chunk_cumsum_plan(const gdn_chunk_cumsum_args* args,
+                                         const gdn_context* context, gdn_plan* plan);
+
+/* A = (I + strict_lower(beta_i k_i.k_j exp(g_i - g_j)))^-1 */
+typedef struct gdn_chunk_wy_matrix_args {
+  size_t struct_size;
+  const gdn_tensor* k;    /* [B, T, H, K] */
+  const gdn_tensor* beta; /* [B, T, H] */
+  const gdn_tensor* g;    /* [B, T, H] */
+  const gdn_tensor* A;    /* out: [B, T, H, 64], float32; zero above the diagonal */
+} gdn_chunk_wy_matrix_args;
+
+GDN_API gdn_status gdn_chunk_wy_matrix(const gdn_chunk_wy_matrix_args* args,
+                                       const gdn_context* context);
+GDN_API gdn_status gdn_chunk_wy_matrix_plan(const gdn_chunk_wy_matrix_args* args,
+                                            const gdn_context* context, gdn_plan* plan);
+
+/* w = A (k beta exp(g));   u = A (v beta) */
+typedef struct gdn_recompute_w_u_args {
+  size_t struct_size;
+  const gdn_tensor* k;    /* [B, T, H, K] */
+  const gdn_tensor* v;    /* [B, T, H, V] */
+  const gdn_tensor* beta; /* [B, T, H] */
+  const gdn_tensor* A;    /* [B, T, H, 64]; may be dense; columns past the last token are ignored */
+  const gdn_tensor* g;    /* [B, T, H] */
+  const gdn_tensor* w;    /* out: [B, T, H, K], k's dtype */
+  const gdn_tensor* u;    /* out: [B, T, H, V], v's dtype */
+} gdn_recompute_w_u_args;
+
+GDN_API gdn_status gdn_recompute_w_u(const gdn_recompute_w_u_args* args,
+                                     const gdn_context* context);
+GDN_API gdn_status gdn_recompute_w_u_plan(const gdn_recompute_w_u_args* args,
+                                          const gdn_context* context, gdn_plan* plan);
+
+/* From h = 0:   v_new = u - w h;   h = h exp(g_last) + k^T (v_new exp(g_last - g)) */
+typedef struct gdn_chunk_fwd_h_args {
+  size_t struct_size;
+  const gdn_tensor* k;     /* [B, T, H, K] */
+  const gdn_tensor* w;     /* [B, T, H, K] */
+  const gdn_tensor* u;     /* [B, T, H, V] */
+  const gdn_tensor* g;     /* [B, T, H] */
+  const gdn_tensor* h;     /* out: [B, C, H, K, V], the state before each chunk, k's dtype */
+  const gdn_tensor* v_new; /* out: [B, T, H, V], u's dtype */
+} gdn_chunk_fwd_h_args;
+
+GDN_API gdn_status gdn_chunk_fwd_h(const gdn_chunk_fwd_h_args* args, const gdn_context* context);
+GDN_API gdn_status gdn_chunk_fwd_h_plan(const gdn_chunk_fwd_h_args* args,
+                                        const gdn_context* context, gdn_plan* plan);
+
+/* o = scale (exp(g) q h + (causal q k^T exp(g_i - g_j)) v_new) */
+typedef struct gdn_chunk_fwd_o_args {
+  size_t struct_size;
+  const gdn_tensor* q;     /* [B, T, H, K] */
+  const gdn_tensor* k;     /* [B, T, H, K] */
+  const gdn_tensor* v_new; /* [B, T, H, V] */
+  const gdn_tensor* h;     /* [B, C, H, K, V] */
+  const gdn_tensor* g;     /* [B, T, H] */
+  const float* scale;      /* on the host; null for K^-0.5 */
+  const gdn_tensor* o;     /* out: [B, T, H, V], v_new's dtype */
+} gdn_chunk_fwd_o_args;
+
+GDN_API gdn_status gdn_chunk_fwd_o(const gdn_chunk_fwd_o_args* args, const gdn_context* context);
+GDN_API gdn_status gdn_chunk_fwd_o_plan(const gdn_chunk_fwd_o_args* args,
+                                        const gdn_context* context, gdn_plan* plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GATED_DELTA_GATED_DELTA_H_ */

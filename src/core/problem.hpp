@@ -1,0 +1,158 @@
+// Validated calls, as every back end takes them. These are plain structs that kernels take by value.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define GDN_HOST_DEVICE __host__ __device__
+#else
+#define GDN_HOST_DEVICE
+#endif
+
+namespace gdn {
+
+inline constexpr int kChunk = 64;
+inline constexpr float kNormEpsilon = 1e-6F;
+inline constexpr float kSoftplusLinearAbove = 20.0F;
+
+// These limits let a token index, and a count of thread blocks, fit 32 bits.
+inline constexpr int64_t kMaxTokens = int64_t{1} << 30;     // B T
+inline constexpr int64_t kMaxHeadUnits = int64_t{1} << 25;  // N HV, and B C HV
+inline constexpr int kMaxHeads = 4096;
+
+enum class DType : int32_t { kFloat32 = 1, kBFloat16, kFloat16, kInt32, kInt64 };
+
+GDN_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  return dtype == DType::kInt64 ? 8 : 4;
+}
+
+template <class Int>
+GDN_HOST_DEVICE constexpr Int ceil_div(Int count, int step) {
+  return (count + step - 1) / step;
+}
+
+// A tensor whose shape the problem holds. Strides count elements and may be zero or negative; the
+// stride of an axis of length one is zero, except the last axis's, which is one.
+template <int Rank>
+struct View {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t stride[Rank] = {};
+
+  GDN_HOST_DEVICE bool present() const { return data != nullptr; }
+
+  // The element offset of an index; axes left out are zero.
+  template <class... Index>
+  GDN_HOST_DEVICE int64_t offset(Index... index) const {
+    static_assert(sizeof...(Index) <= Rank);
+    int axis = 0;
+    int64_t sum = 0;
+    ((sum += static_cast<int64_t>(index) * stride[axis++]), ...);
+    return sum;
+  }
+};
+
+struct ForwardProblem {
+  int batch = 0;
+  int tokens = 0;  // in each batch row
+  int sequences = 0;
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+
+  View<4> q, k, v, o;                  // [batch, token, head, column]
+  View<3> g, beta;                     // [batch, token, value head]; g is optional
+  View<4> initial_state, final_state;  // [sequence, value head, key, value] in both layouts
+  View<1> cu_seqlens, a_log, dt_bias;
+
+  float scale = 1;
+  bool normalize_qk = false;
+  bool beta_sigmoid = false;
+  float beta_factor = 1;  // multiplies the sigmoid
+  bool tiled_heads = false;
+  bool batch_invariant = false;
+
+  GDN_HOST_DEVICE int key_head_of(int value_head) const {
+    return tiled_heads ? value_head % key_heads : value_head / (value_heads / key_heads);
+  }
+};
+
+// The tokens of one sequence.
+struct Span {
+  int batch = 0;
+  int begin = 0;
+  int length = 0;
+};
+
+// cu_seqlens[index], clamped so that no offset leads out of bounds. Call it where the offsets live.
+GDN_HOST_DEVICE inline int packed_offset(const ForwardProblem& p, int index) {
+  const int64_t at = p.cu_seqlens.offset(index);
+  const int64_t offset = p.cu_seqlens.dtype == DType::kInt32
+                             ? static_cast<const int32_t*>(p.cu_seqlens.data)[at]
+                             : static_cast<const int64_t*>(p.cu_seqlens.data)[at];
+  if (offset < 0) return 0;
+  return offset > p.tokens ? p.tokens : static_cast<int>(offset);
+}
+
+GDN_HOST_DEVICE inline Span span_of(const ForwardProblem& p, int sequence) {
+  if (!p.cu_seqlens.present()) return {sequence, 0, p.tokens};
+  const int begin = packed_offset(p, sequence);
+  const int end = packed_offset(p, sequence + 1);
+  return {0, begin, end > begin ? end - begin : 0};
+}
+
+struct StageShape {
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+  int key_dim = 0;    // zero where a stage has no keys
+  int value_dim = 0;  // likewise
+
+  GDN_HOST_DEVICE int chunks() const { return ceil_div(tokens, kChunk); }
+};
+
+struct CumsumProblem {
+  StageShape shape;
+  View<3> g, g_sum;
+};
+
+struct WyMatrixProblem {
+  StageShape shape;
+  View<4> k, a;
+  View<3> beta, g;
+};
+
+struct RecomputeWuProblem {
+  StageShape shape;
+  View<4> k, v, a, w, u;
+  View<3> beta, g;
+};
+
+struct ChunkStateProblem {
+  StageShape shape;
+  View<4> k, w, u, v_new;
+  View<5> h;
+  View<3> g;
+};
+
+struct ChunkOutputProblem {
+  StageShape shape;
+  View<4> q, k, v_new, o;
+  View<5> h;
+  View<3> g;
+  float scale = 1;
+};
+
+// Where a problem runs.
+struct Launch {
+  int device = -1;  // a CUDA ordinal, already the calling thread's current device; -1 is the CPU
+  void* stream = nullptr;
+  int threads = 1;
+  void* workspace = nullptr;  // aligned to kWorkspaceAlignment
+};
+
+inline constexpr int kWorkspaceAlignment = 256;
+
+}  // namespace gdn

@@ -1,0 +1,44 @@
+// The CUDA back ends as host code sees them; no CUDA header is needed to include this.
+//
+// For each problem a back end says why it declines (null if it does not), how much workspace it
+// needs, and runs it. A problem that reaches run() has at least one output element.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+
+namespace gdn::cuda {
+
+// Makes a device current on this thread for the guard's life. Throws if there is no such device.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+// Every operation, on compute capability 8.0 and later. It needs no workspace.
+namespace portable {
+const char* declines(int device);
+void run(const ForwardProblem& problem, const Launch& launch);
+void run(const CumsumProblem& problem, const Launch& launch);
+void run(const WyMatrixProblem& problem, const Launch& launch);
+void run(const RecomputeWuProblem& problem, const Launch& launch);
+void run(const ChunkStateProblem& problem, const Launch& launch);
+void run(const ChunkOutputProblem& problem, const Launch& launch);
+}  // namespace portable
+
+// The whole operator, on compute capability 9.0.
+namespace hopper {
+const char* declines(const ForwardProblem& problem, int device);
+size_t workspace_bytes(const ForwardProblem& problem);
+void run(const ForwardProblem& problem, const Launch& launch);
+}  // namespace hopper
+
+}  // namespace gdn::cuda
