@@ -33,7 +33,7 @@ typedef int32_t gdn_status;
 enum {
   GDN_OK = 0,
   GDN_INVALID_ARGUMENT = 1, /* nothing was written */
-  GDN_UNSUPPORTED = 2,      /* no back end, or not the forced one, can run it; nothing was written */
+  GDN_UNSUPPORTED = 2,      /* no back end, or not the forced one, runs it; nothing was written */
   GDN_RUNTIME_ERROR = 3     /* CUDA or the system failed */
 };
 
@@ -99,7 +99,7 @@ typedef struct gdn_chunk_gated_delta_rule_args {
   const gdn_tensor* beta;          /* [B, T, HV] */
   const gdn_tensor* initial_state; /* [N, HV, K, V]; null for zeros */
   const gdn_tensor* cu_seqlens;    /* [N + 1], int32 or int64, with B = 1; null for N = B */
-  const gdn_tensor* A_log;         /* [HV]; if given, the gate is -exp(A_log) softplus(g + dt_bias) */
+  const gdn_tensor* A_log;         /* [HV]; makes the gate -exp(A_log) softplus(g + dt_bias) */
   const gdn_tensor* dt_bias;       /* [HV], optional beside A_log */
   const gdn_tensor* o;             /* out: [B, T, HV, V], q's dtype; zero outside every sequence */
   const gdn_tensor* final_state;   /* out: [N, HV, K, V], float32; optional */

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sstream>
 #include <stdexcept>
 #include <string>
 
@@ -18,5 +19,19 @@ class Error : public std::runtime_error {
  private:
   gdn_status status_;
 };
+
+// Throws an Error whose message is the parts, printed one after another.
+template <class... Part>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(gdn_status status, Part... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(status, message.str());
+}
+
+// Refuses an argument. The parts say what came and what was expected.
+template <class... Part>
+[[noreturn]] void reject(const char* argument, Part... parts) {
+  fail(GDN_INVALID_ARGUMENT, argument, ": ", parts...);
+}
 
 }  // namespace gdn

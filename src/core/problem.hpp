@@ -1,4 +1,4 @@
-// Validated calls, as every back end takes them. These are plain structs that kernels take by value.
+// Validated calls, as every back end takes them. They are plain, so kernels take them by value.
 #pragma once
 
 #include <cstdint>

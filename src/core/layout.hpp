@@ -1,0 +1,21 @@
+// Which bytes a strided tensor covers: enough geometry to refuse outputs that overlap.
+#pragma once
+
+#include "gated_delta/gated_delta.h"
+
+namespace gdn {
+
+// Whether the span of the tensor's elements is small enough for 64-bit offsets in bytes.
+bool is_addressable(const gdn_tensor& tensor);
+
+// The rest take addressable tensors with at least one element.
+
+// Whether each axis steps over everything that the axes of smaller stride cover. Then no two
+// indices share an element. Slices and permutations of a dense tensor all pass.
+bool strides_nest(const gdn_tensor& tensor);
+
+// Whether the lowest or the highest byte of either tensor belongs to the other. This finds every
+// overlap of dense tensors, and never reports interleaved slices that share nothing.
+bool plainly_overlap(const gdn_tensor& a, const gdn_tensor& b);
+
+}  // namespace gdn

@@ -1,0 +1,96 @@
+// Checks the tensors of one call, alone and against each other, and turns them into views.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "core/problem.hpp"
+#include "gated_delta/gated_delta.h"
+
+namespace gdn {
+
+// A plan reads no elements, so its tensors may have null data.
+enum class Purpose { kPlan, kRun };
+
+// A tensor as the caller's documentation names it.
+struct Argument {
+  const char* name;
+  const gdn_tensor* tensor;
+  const char* axes;  // such as "[B, T, H, K]"
+};
+
+// The shape of a required tensor from which a call's sizes are read.
+const int64_t* shape_of(const Argument& argument, int rank);
+
+class TensorChecker {
+ public:
+  // An output has the dtype of the input `like`, or float32 if that is null.
+  using DTypeOf = const Argument*;
+  static constexpr DTypeOf kFloat32 = nullptr;
+
+  explicit TensorChecker(Purpose purpose) : purpose_(purpose) {}
+
+  // Any floating-point dtype.
+  template <int Rank>
+  View<Rank> input(const Argument& argument, const int64_t (&shape)[Rank]) {
+    check_shape(argument, shape);
+    check_floating(argument);
+    return admit<Rank>(argument, /*is_output=*/false);
+  }
+
+  template <int Rank>
+  View<Rank> optional_input(const Argument& argument, const int64_t (&shape)[Rank]) {
+    return argument.tensor == nullptr ? View<Rank>{} : input(argument, shape);
+  }
+
+  // int32 or int64.
+  template <int Rank>
+  View<Rank> indices(const Argument& argument, const int64_t (&shape)[Rank]) {
+    check_shape(argument, shape);
+    check_integer(argument);
+    return admit<Rank>(argument, /*is_output=*/false);
+  }
+
+  // Outputs come after every input, since each is compared with the tensors before it.
+  template <int Rank>
+  View<Rank> output(const Argument& argument, const int64_t (&shape)[Rank], DTypeOf like) {
+    check_shape(argument, shape);
+    check_dtype(argument, like);
+    return admit<Rank>(argument, /*is_output=*/true);
+  }
+
+  int device() const { return seen_[0].tensor->device; }
+  bool has_output_elements() const { return has_output_elements_; }
+
+ private:
+  static constexpr int kMaxTensors = 32;
+
+  static void check_shape(const Argument& argument, std::span<const int64_t> shape);
+  static void check_floating(const Argument& argument);
+  static void check_integer(const Argument& argument);
+  static void check_dtype(const Argument& argument, DTypeOf like);
+  void check_device(const Argument& argument) const;
+  void check_no_overlap(const Argument& output) const;
+
+  // Checks where the elements lie, and returns their address, which is never null.
+  void* check_memory(const Argument& argument, bool is_output);
+
+  template <int Rank>
+  View<Rank> admit(const Argument& argument, bool is_output) {
+    const gdn_tensor& tensor = *argument.tensor;
+    View<Rank> view{check_memory(argument, is_output), DType{tensor.dtype}};
+    for (int axis = 0; axis < Rank; ++axis) {
+      if (tensor.shape[axis] > 1) view.stride[axis] = tensor.strides[axis];
+    }
+    if (tensor.shape[Rank - 1] == 1) view.stride[Rank - 1] = 1;
+    return view;
+  }
+
+  Purpose purpose_;
+  bool has_output_elements_ = false;
+  int count_ = 0;
+  std::array<Argument, kMaxTensors> seen_{};
+};
+
+}  // namespace gdn

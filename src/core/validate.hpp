@@ -1,0 +1,25 @@
+// From a public argument struct to the problem that back ends take. Each throws Error if the call
+// is wrong, and reads no tensor's elements but those of cu_seqlens on the CPU, for a run.
+#pragma once
+
+#include "core/problem.hpp"
+#include "core/tensor_checker.hpp"
+#include "gated_delta/gated_delta.h"
+
+namespace gdn {
+
+template <class Problem>
+struct Call {
+  Problem problem;
+  int device;
+  bool has_output_elements;
+};
+
+Call<ForwardProblem> validate(const gdn_chunk_gated_delta_rule_args& args, Purpose purpose);
+Call<CumsumProblem> validate(const gdn_chunk_cumsum_args& args, Purpose purpose);
+Call<WyMatrixProblem> validate(const gdn_chunk_wy_matrix_args& args, Purpose purpose);
+Call<RecomputeWuProblem> validate(const gdn_recompute_w_u_args& args, Purpose purpose);
+Call<ChunkStateProblem> validate(const gdn_chunk_fwd_h_args& args, Purpose purpose);
+Call<ChunkOutputProblem> validate(const gdn_chunk_fwd_o_args& args, Purpose purpose);
+
+}  // namespace gdn

@@ -1,0 +1,33 @@
+// The CPU back end. It runs every problem, in float32 whatever the tensors' dtypes.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+#include "cpu/instruction_sets.hpp"
+
+namespace gdn::cpu {
+
+inline constexpr int kMaxThreads = 1024;
+
+// The instruction set and thread count of one call. Problems have at least one output element.
+class Backend {
+ public:
+  // Zero threads means OpenMP's default.
+  explicit Backend(int threads);
+
+  const char* description() const { return instruction_set_.description; }
+
+  // One scratch area for each thread, whose size depends on K and V alone.
+  template <class Problem>
+  size_t workspace_bytes(const Problem& problem) const;
+
+  template <class Problem>
+  void run(const Problem& problem, void* workspace) const;
+
+ private:
+  const InstructionSet& instruction_set_;
+  int threads_;
+};
+
+}  // namespace gdn::cpu

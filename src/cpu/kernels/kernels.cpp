@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, with GDN_ISA naming its namespace.
+//
+// The linker keeps one copy of an inline function, and it could be this unit's AVX-512 copy. So the
+// kernels call nothing outside their namespace but libm and functions small enough to be inlined.
+#include "cpu/kernel_table.hpp"
+#include "cpu/kernels/forward.hpp"
+#include "cpu/kernels/stages.hpp"
+
+namespace gdn::cpu::GDN_ISA {
+namespace {
+
+// A kernel class takes its tiles from an arena when it is constructed, then runs a task.
+template <class Class, class Problem = typename Class::Problem>
+constexpr Kernel<Problem> kernel() {
+  const auto scratch_floats = [](const Problem& problem) {
+    Arena arena(nullptr);
+    const Class measured(problem, arena);
+    return arena.used();
+  };
+  const auto run = [](const Problem& problem, const Task& task, float* scratch) {
+    Arena arena(scratch);
+    Class(problem, arena).run(task);
+  };
+  return {scratch_floats, run};
+}
+
+}  // namespace
+
+constinit const KernelTable kKernels{kernel<Forward>(),    kernel<Cumsum>(),
+                                     kernel<WyMatrix>(),   kernel<RecomputeWu>(),
+                                     kernel<ChunkState>(), kernel<ChunkOutput>()};
+
+}  // namespace gdn::cpu::GDN_ISA

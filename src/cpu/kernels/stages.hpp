@@ -1,0 +1,181 @@
+// The five stages, each a direct reading of its equation in gated_delta.h. A kernel's members are
+// its scratch tiles, and g is the gate summed within a chunk of 64 tokens.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/kernel_table.hpp"
+#include "cpu/kernels/tile.hpp"
+#include "cpu/kernels/transfer.hpp"
+
+namespace gdn::cpu::GDN_ISA {
+
+using ChunkScalars = TokenScalars<kChunk>;
+
+// scores_ij *= exp(g_i - g_j) on and below the diagonal of the first `tokens` rows; zero elsewhere.
+inline void apply_causal_decay(Tile scores, const ChunkScalars& g, int tokens) {
+  for (int i = 0; i < kChunk; ++i) {
+    const int visible = i < tokens ? i + 1 : 0;
+    for (int j = 0; j + 1 < visible; ++j) scores[i][j] *= std::exp(g[i] - g[j]);
+    for (int j = visible; j < kChunk; ++j) scores[i][j] = 0;
+  }
+}
+
+struct Cumsum {
+  using Problem = CumsumProblem;
+
+  Cumsum(const Problem& problem, Arena& /*arena*/) : p(problem) {}
+
+  void run(const Task& task) const {
+    ChunkScalars g(p.g, task.span, task.head);
+    double sum = 0;
+    for (float& gate : g.values) {
+      sum += gate;
+      gate = static_cast<float>(sum);
+    }
+    store(g.tile(), token_scalars(p.g_sum, task.span, task.head));
+  }
+
+  const Problem& p;
+};
+
+struct WyMatrix {
+  using Problem = WyMatrixProblem;
+
+  WyMatrix(const Problem& problem, Arena& arena)
+      : p(problem),
+        k(arena.take(kChunk, p.shape.key_dim)),
+        k_transposed(arena.take(p.shape.key_dim, kChunk)),
+        lower(arena.take(kChunk, kChunk)),
+        inverse(arena.take(kChunk, kChunk)) {}
+
+  void run(const Task& task) const {
+    const ChunkScalars beta(p.beta, task.span, task.head);
+    load(token_rows(p.k, task.span, task.head, p.shape.key_dim), k);
+    transpose(k, k_transposed);
+    multiply(k, k_transposed, lower);
+    apply_causal_decay(lower, ChunkScalars(p.g, task.span, task.head), task.span.length);
+    fill_zero(inverse);
+    for (int i = 0; i < kChunk; ++i) {
+      scale_row(lower, i, beta[i]);
+      inverse[i][i] = 1;
+    }
+    solve_unit_lower(lower, inverse);
+    store(inverse, token_rows(p.a, task.span, task.head, kChunk));
+  }
+
+  const Problem& p;
+  Tile k, k_transposed, lower, inverse;
+};
+
+struct RecomputeWu {
+  using Problem = RecomputeWuProblem;
+
+  RecomputeWu(const Problem& problem, Arena& arena)
+      : p(problem),
+        a(arena.take(kChunk, kChunk)),
+        k(arena.take(kChunk, p.shape.key_dim)),
+        w(arena.take(kChunk, p.shape.key_dim)),
+        v(arena.take(kChunk, p.shape.value_dim)),
+        u(arena.take(kChunk, p.shape.value_dim)) {}
+
+  void run(const Task& task) const {
+    const ChunkScalars beta(p.beta, task.span, task.head);
+    const ChunkScalars g(p.g, task.span, task.head);
+    load(token_rows(p.a, task.span, task.head, task.span.length), a);
+    load(token_rows(p.k, task.span, task.head, p.shape.key_dim), k);
+    load(token_rows(p.v, task.span, task.head, p.shape.value_dim), v);
+    for (int i = 0; i < task.span.length; ++i) {
+      scale_row(k, i, beta[i] * std::exp(g[i]));
+      scale_row(v, i, beta[i]);
+    }
+    multiply(a, k, w);
+    multiply(a, v, u);
+    store(w, token_rows(p.w, task.span, task.head, p.shape.key_dim));
+    store(u, token_rows(p.u, task.span, task.head, p.shape.value_dim));
+  }
+
+  const Problem& p;
+  Tile a, k, w, v, u;
+};
+
+struct ChunkState {
+  using Problem = ChunkStateProblem;
+
+  ChunkState(const Problem& problem, Arena& arena)
+      : p(problem),
+        keys(arena.take(kChunk, p.shape.key_dim)),
+        k_transposed(arena.take(p.shape.key_dim, kChunk)),
+        all_values(arena.take(kChunk, p.shape.value_dim)),
+        whole_state(arena.take(p.shape.key_dim, p.shape.value_dim)) {}
+
+  void run(const Task& task) const {
+    const int key_dim = p.shape.key_dim;
+    const Tile values = all_values.column_range(0, round_up(task.columns, kTileStep));
+    const Tile state = whole_state.column_range(0, values.columns);
+    fill_zero(state);
+    for (int offset = 0; offset < task.span.length; offset += kChunk) {
+      const Span chunk = chunk_of(task.span, offset, kChunk);
+      const int64_t h = p.h.offset(chunk.batch, offset / kChunk, task.head, 0, task.first_column);
+      store(state, state_rows(p.h, h, key_dim, task.columns));
+
+      load(token_rows(p.u, chunk, task.head, task.columns, task.first_column), values);
+      load(token_rows(p.w, chunk, task.head, key_dim), keys);
+      for (int i = 0; i < chunk.length; ++i) scale_row(keys, i, -1);
+      multiply_add(keys, state, values, 1);
+      store(values, token_rows(p.v_new, chunk, task.head, task.columns, task.first_column));
+      if (offset + kChunk >= task.span.length) break;  // no output holds the last state
+
+      const ChunkScalars g(p.g, chunk, task.head);
+      const float g_last = g[kChunk - 1];
+      for (int i = 0; i + 1 < kChunk; ++i) scale_row(values, i, std::exp(g_last - g[i]));
+      load(token_rows(p.k, chunk, task.head, key_dim), keys);
+      transpose(keys, k_transposed);
+      multiply_add(k_transposed, values, state, std::exp(g_last));
+    }
+  }
+
+  const Problem& p;
+  Tile keys;  // -w, then k
+  Tile k_transposed, all_values, whole_state;
+};
+
+struct ChunkOutput {
+  using Problem = ChunkOutputProblem;
+
+  ChunkOutput(const Problem& problem, Arena& arena)
+      : p(problem),
+        q(arena.take(kChunk, p.shape.key_dim)),
+        k(arena.take(kChunk, p.shape.key_dim)),
+        k_transposed(arena.take(p.shape.key_dim, kChunk)),
+        scores(arena.take(kChunk, kChunk)),
+        h(arena.take(p.shape.key_dim, p.shape.value_dim)),
+        v_new(arena.take(kChunk, p.shape.value_dim)),
+        o(arena.take(kChunk, p.shape.value_dim)) {}
+
+  void run(const Task& task) const {
+    const Span chunk = task.span;
+    const ChunkScalars g(p.g, chunk, task.head);
+    const int64_t h_origin = p.h.offset(chunk.batch, chunk.begin / kChunk, task.head);
+    load(token_rows(p.q, chunk, task.head, p.shape.key_dim), q);
+    load(token_rows(p.k, chunk, task.head, p.shape.key_dim), k);
+    load(token_rows(p.v_new, chunk, task.head, p.shape.value_dim), v_new);
+    load(state_rows(p.h, h_origin, p.shape.key_dim, p.shape.value_dim), h);
+
+    transpose(k, k_transposed);
+    multiply(q, k_transposed, scores);
+    apply_causal_decay(scores, g, chunk.length);
+    for (int i = 0; i < chunk.length; ++i) {
+      scale_row(scores, i, p.scale);
+      scale_row(q, i, std::exp(g[i]));
+    }
+    multiply(q, h, o);
+    multiply_add(scores, v_new, o, p.scale);
+    store(o, token_rows(p.o, chunk, task.head, p.shape.value_dim));
+  }
+
+  const Problem& p;
+  Tile q, k, k_transposed, scores, h, v_new, o;
+};
+
+}  // namespace gdn::cpu::GDN_ISA
