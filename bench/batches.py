@@ -1,0 +1,80 @@
+"""Packed prefill batches in bfloat16, and their float64 results."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import float64_stages
+
+Arguments = dict[str, Any]
+
+_MAX_CHECKED_TOKENS = 8192
+
+
+class Batch(NamedTuple):
+    key_heads: int
+    value_heads: int
+    lengths: list[int]
+    key_dim: int = 128
+    value_dim: int = 128
+
+    @property
+    def label(self) -> str:
+        uniform = len(set(self.lengths)) == 1
+        shape = f"{len(self.lengths)} x {self.lengths[0]}" if uniform else "ragged"
+        return f"{self.key_heads}/{self.value_heads} heads, {shape}"
+
+    def arguments(self, device: str) -> Arguments:
+        """Keyword arguments of FLA's `chunk_gated_delta_rule`."""
+        torch.manual_seed(0)
+        H, HV, lengths, K, V = self
+        T = sum(lengths)
+        bfloat16: Arguments = {"device": device, "dtype": torch.bfloat16}
+        g = F.softplus(torch.randn(1, T, HV, device=device)) / -16
+        g[..., ::4] = 0  # Heads that never forget leave nothing to gain by dropping history.
+        offsets = [0, *itertools.accumulate(lengths)]
+        return {
+            "q": F.normalize(torch.randn(1, T, H, K, **bfloat16), dim=-1),
+            "k": F.normalize(torch.randn(1, T, H, K, **bfloat16), dim=-1),
+            "v": torch.randn(1, T, HV, V, **bfloat16),
+            "g": g,
+            "beta": torch.randn_like(g).sigmoid(),
+            "initial_state": torch.randn(len(lengths), HV, K, V, device=device),
+            "cu_seqlens": torch.tensor(offsets, dtype=torch.int32, device=device),
+            "output_final_state": True,
+        }
+
+
+RAGGED = [9000, 4100, 1500, 700, 513, 300, 129, 64, 50, 17, 10, 1]
+
+# The head counts are those of the Qwen3.5 family; 2/8 is its largest model on eight GPUs.
+PREFILL = [
+    *(Batch(16, 32, [length] * 8) for length in (4096, 1024)),
+    *(Batch(16, 32, [length]) for length in (32768, 8192, 2048, 256)),
+    Batch(16, 32, RAGGED),
+    *(Batch(16, value_heads, [8192]) for value_heads in (16, 48, 64)),
+    *(Batch(2, 8, [length]) for length in (32768, 4096)),
+]
+
+
+def moved_bytes(x: Arguments) -> int:
+    """Every input read once; o and the final state written once."""
+    inputs = [value for value in x.values() if isinstance(value, Tensor)]
+    return sum(tensor.nbytes for tensor in [*inputs, x["v"], x["initial_state"]])
+
+
+def expected_start(x: Arguments) -> Tensor:
+    """The float64 output [tokens, HV, V] of the first sequence's first whole chunks."""
+    tokens = min(int(x["cu_seqlens"][1]), _MAX_CHECKED_TOKENS)
+    tokens -= tokens % float64_stages.CHUNK
+    start = {name: x[name][:, :tokens] for name in ("q", "k", "v", "g", "beta")}
+    return float64_stages.whole_operator(**start, initial_state=x["initial_state"][:1])[0]
+
+
+def relative_error(o: Tensor, expected: Tensor) -> float:
+    """The RMS error of the start of o, with or without a batch dimension, over the RMS expected."""
+    start = o.flatten(0, -3)[: len(expected)]
+    return float(torch.dist(start.double(), expected) / expected.norm())

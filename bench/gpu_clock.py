@@ -1,0 +1,66 @@
+"""How the benchmarks measure time, in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Call = Callable[[], object]
+
+_EVICTION_BYTES = 256 * 2**20  # several times the L2 cache of any GPU
+_SAMPLES = 7
+
+
+def _graph_of(steps: list[Call], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        for step in steps:
+            step()
+    return graph
+
+
+def _replay(graph: torch.cuda.CUDAGraph) -> float:
+    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    began.record()
+    graph.replay()
+    ended.record()
+    ended.synchronize()
+    return float(1000 * began.elapsed_time(ended))
+
+
+def device_time(call: Call, repeats: int = 10) -> float:
+    """The median time of `call` on the GPU, with nothing of its data in the L2 cache.
+
+    One CUDA graph alternates evicting the cache and calling, and another only evicts. Their
+    difference holds no host time.
+    """
+    evict = torch.empty(_EVICTION_BYTES, dtype=torch.uint8, device="cuda").zero_
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()  # Peers compile and tune in their first calls, which a graph cannot capture.
+        call()
+    loaded = _graph_of([evict, call] * repeats, stream)
+    empty = _graph_of([evict] * repeats, stream)
+    return statistics.median(_replay(loaded) - _replay(empty) for _ in range(_SAMPLES)) / repeats
+
+
+def copy_floor(moved_bytes: int) -> float:
+    """The time of one elementwise kernel that reads half of `moved_bytes` and writes the rest."""
+    source = torch.randn(moved_bytes // 8, device="cuda")
+    destination = torch.empty_like(source)
+    return device_time(lambda: torch.neg(source, out=destination), repeats=20)
+
+
+def host_time(call: Call, repeats: int = 50) -> float:
+    """The median time for which an eager `call` holds the host, starting from an idle GPU."""
+
+    def sample() -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter_ns()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter_ns() - began) / 1000 / repeats
+
+    return statistics.median(sample() for _ in range(_SAMPLES))

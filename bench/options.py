@@ -1,0 +1,132 @@
+"""Times the whole operator away from the plain prefill call.
+
+    python bench/options.py
+    python bench/options.py --tables length host
+
+options      each fused option, layout and mode, against the plain call
+head-sizes   other head sizes, on the automatic and the portable back end
+length       time and workspace of one sequence of up to a million tokens
+host         the host's side of one eager call
+"""
+
+from collections.abc import Callable
+
+import torch
+
+import batches
+import contenders
+import gated_delta
+import gpu_clock
+import prefill
+from batches import Arguments, Batch
+from report import Report, Row, command_line
+
+OPTION_BATCHES = [
+    Batch(16, 32, [4096] * 8),
+    Batch(16, 32, [8192]),
+    Batch(16, 32, batches.RAGGED),
+    Batch(2, 8, [32768]),
+]
+HEAD_SIZE_BATCHES = [
+    Batch(heads, heads, lengths, K, V)
+    for heads, K, V in [(30, 96, 192), (32, 64, 64)]
+    for lengths in ([4096] * 8, [8192])
+]
+LENGTH_BATCHES = [Batch(2, 8, [4**power]) for power in range(6, 11)]
+HOST_BATCH = Batch(16, 32, [256])
+
+
+# Each variant restates the plain call's problem, so that its time compares and its result is known.
+def _raw_gate(x: Arguments) -> Arguments:
+    zeros = x["g"].new_zeros(x["g"].shape[2])
+    raw = (-x["g"]).expm1().log().clamp(min=-100)  # the inverse of -softplus
+    return {"g": raw, "A_log": zeros, "dt_bias": zeros, "use_gate_in_kernel": True}
+
+
+def _sliced(x: Arguments) -> Arguments:
+    parts = {name: x[name].flatten(2) for name in "qkv"}
+    slices = torch.cat(list(parts.values()), 2).split([t.shape[2] for t in parts.values()], 2)
+    return {name: t.view(x[name].shape) for name, t in zip(parts, slices, strict=True)}
+
+
+FUSED: dict[str, Callable[[Arguments], Arguments]] = {
+    "L2 norm": lambda _: {"use_qk_l2norm_in_kernel": True},
+    "raw gate": _raw_gate,
+    "beta sigmoid": lambda x: {"beta": x["beta"].logit(), "use_beta_sigmoid_in_kernel": True},
+    "V first": lambda x: {
+        "initial_state": x["initial_state"].mT.contiguous(),
+        "state_v_first": True,
+    },
+    "sliced": _sliced,
+}
+VARIANTS: dict[str, Callable[[Arguments], Arguments]] = {
+    **FUSED,
+    "all five": lambda x: {k: v for change in FUSED.values() for k, v in change(x).items()},
+    "float16": lambda x: {name: x[name].half() for name in "qkv"},
+    "batch invariant": lambda _: {"batch_invariant": True},
+}
+
+
+def _plan(x: Arguments) -> gated_delta.Plan:
+    return gated_delta.plan(gated_delta.chunk_gated_delta_rule, **x)
+
+
+def option_costs(batch: Batch, device: str) -> Row:
+    x = batch.arguments(device)
+    expected = batches.expected_start(x)
+    row = Row(batch.label, gpu_clock.copy_floor(batches.moved_bytes(x)))
+    plain = row.microseconds["plain"] = gpu_clock.device_time(contenders.ours(x))
+    row.notes["plain"] = _plan(x).backend
+    for name, change in VARIANTS.items():
+        changed = x | change(x)
+        call = contenders.ours(changed)
+        row.errors[name] = batches.relative_error(call()[0], expected)
+        row.microseconds[name] = gpu_clock.device_time(call)
+        row.notes[name] = f"{row.microseconds[name] / plain - 1:+.0%}"
+        if (backend := _plan(changed).backend) != row.notes["plain"]:
+            row.notes[name] += f", {backend}"
+    return row
+
+
+def head_size(batch: Batch, device: str) -> Row:
+    row = prefill.compare(batch, list(contenders.OURS), device)
+    row.label = f"K/V {batch.key_dim}/{batch.value_dim}, {batch.label}"
+    row.notes["gated_delta"] = _plan(batch.arguments(device)).backend
+    return row
+
+
+def length(batch: Batch, device: str) -> Row:
+    x = batch.arguments(device)
+    time = gpu_clock.device_time(contenders.ours(x), repeats=3)
+    per_token = 1000 * time / sum(batch.lengths)
+    note = f"{per_token:.1f} ns a token, {_plan(x).workspace_bytes / 2**20:.1f} MiB"
+    floor = gpu_clock.copy_floor(batches.moved_bytes(x))
+    return Row(batch.label, floor, {"gated_delta": time}, notes={"gated_delta": note})
+
+
+def host(batch: Batch, device: str) -> Row:
+    x = batch.arguments(device)
+    times = {name: gpu_clock.host_time(bind(x)) for name, bind in contenders.OURS.items()}
+    return Row(batch.label, microseconds=times)
+
+
+TABLES = {
+    "options": (option_costs, OPTION_BATCHES, "Microseconds (error, change from the plain call)."),
+    "head-sizes": (head_size, HEAD_SIZE_BATCHES, "Microseconds (error, back end)."),
+    "length": (length, LENGTH_BATCHES, "Microseconds (time for each token, workspace)."),
+    "host": (host, [HOST_BATCH], "Microseconds for which one eager call holds the host."),
+}
+
+
+def main() -> None:
+    parser = command_line(__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    args = parser.parse_args()
+    report = Report(args.json)
+    for name in args.tables:
+        measure, rows, caption = TABLES[name]
+        report.add(name, caption, (measure(batch, "cuda") for batch in rows), mean=False)
+
+
+if __name__ == "__main__":
+    main()

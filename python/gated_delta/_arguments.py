@@ -1,0 +1,71 @@
+"""What an operation's arguments must be, and errors that name the one that is not.
+
+The C library compares shapes. These checks cover what it never gets to see: objects that are not
+tensors, and tensors that DLPack or the allocation of outputs would stumble over first.
+"""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int32, torch.int64)
+BACKENDS = ("auto", "cpu", "portable", "hopper")
+
+
+class Input(NamedTuple):
+    """A tensor argument."""
+
+    name: str
+    dims: str
+    optional: bool = False
+    dtypes: tuple[torch.dtype, ...] = FLOATS
+
+    @property
+    def schema(self) -> str:
+        """Its declaration in a torch.library schema."""
+        return f"Tensor? {self.name}" if self.optional else f"Tensor {self.name}"
+
+
+def check_inputs(inputs: Sequence[Input], values: Sequence[object]) -> None:
+    """Raise for the first value that is not a usable tensor on the first one's device."""
+    device = None
+    for (name, dims, optional, dtypes), value in zip(inputs, values, strict=True):
+        if value is None and optional:
+            continue
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+        if value.is_nested or value.layout != torch.strided:
+            raise TypeError(f"{name}: expected a strided tensor, got a sparse or nested one")
+        if value.dtype not in dtypes:
+            raise TypeError(f"{name}: expected a dtype in {dtypes}, got {value.dtype}")
+        if value.ndim != dims.count(",") + 1:
+            raise ValueError(f"{name}: expected shape [{dims}], got {list(value.shape)}")
+        if value.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name}: expected a CPU or CUDA tensor, got one on {value.device}")
+        if device is None:
+            device = value.device
+        if value.device != device:
+            raise ValueError(
+                f"{name}: expected {device}, like {inputs[0].name}, got {value.device}"
+            )
+        if value.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"{name} requires a gradient, and gated_delta has no backward pass: "
+                "call it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
+            )
+
+
+def check_backend(backend: object) -> None:
+    """Raise unless `backend` names a back end."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ValueError(f"backend: expected one of {BACKENDS}, got {backend!r}")
+
+
+def to_scale(scale: object) -> float:
+    """A scale that was given, as a Python float."""
+    if not isinstance(scale, (float, Real)):
+        raise TypeError(f"scale: expected a number or None, got {type(scale).__name__}")
+    return float(scale)

@@ -1,0 +1,77 @@
+"""The benchmarks' references, tables and chart, on the CPU with a stopped clock."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import batches
+import float64_stages
+import gpu_clock
+import options
+import prefill
+import report
+import stages
+from oracle import assert_close, make_inputs, token_loop, tolerance
+
+SMALL = batches.Batch(2, 4, [130, 5], 32, 48)
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """Every call takes 4 microseconds, and a copy takes one for each byte."""
+    monkeypatch.setattr(gpu_clock, "device_time", lambda call, repeats=1: (call(), 4.0)[1])
+    monkeypatch.setattr(gpu_clock, "copy_floor", float)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
+
+
+def test_float64_stages_are_the_token_loop():
+    x = make_inputs("cpu", B=2, T=192, K=16, V=24)
+    assert_close(float64_stages.whole_operator(**x), token_loop(**x)[0], 1e-12, over=(1, 3))
+
+
+@pytest.mark.parametrize("stage", stages.STAGE_INPUTS)
+def test_leaderboard_entry_is_well_within_the_tolerance(stage):
+    ours = stages.load_entry(stages.OUR_ENTRIES / f"{stage}.py")
+    kernels = {"ours": ours, "nan": lambda data: ours(tuple(x * math.nan for x in data))}
+    row = stages.compare(stage, (2, 128, 4, 64, 64), kernels, "cpu")
+    assert row.errors["ours"] < 0.1
+    assert math.isnan(row.errors["nan"])
+
+
+def test_prefill_row_survives_a_contender_that_fails(capsys):
+    row = prefill.compare(SMALL, ["portable", "gated_delta"], "cpu")
+    assert row.microseconds == {"gated_delta": 4.0}
+    assert 0 < row.errors["gated_delta"] < tolerance(torch.bfloat16)
+    assert "portable failed" in capsys.readouterr().err
+    tokens = 135 * (2 * 2 * 32 * 2 + 2 * 4 * 48 * 2 + 2 * 4 * 4)
+    assert row.floor == tokens + 2 * 2 * 4 * 32 * 48 * 4 + 3 * 4
+
+
+def test_every_option_restates_the_same_problem():
+    row = options.option_costs(SMALL, "cpu")
+    assert row.errors.keys() == options.VARIANTS.keys()
+    assert all(error < tolerance(torch.bfloat16) for error in row.errors.values())
+
+
+def test_head_size_and_length_rows():
+    assert options.head_size(SMALL, "cpu").label == "K/V 32/48, 2/4 heads, ragged"
+    assert options.length(SMALL, "cpu").cell("gated_delta").startswith("4.0 (29.6 ns a token, ")
+
+
+def test_table_json_and_chart(tmp_path, capsys):
+    chart = pytest.importorskip("chart", reason="needs matplotlib")
+    rows = [
+        report.Row("short", 1.0, {"gated_delta": 2.0, "fla": 5.0}, {"fla": 0.0041}),
+        report.Row("long", 4.0, {"gated_delta": 8.0}),
+    ]
+    report.Report(tmp_path / "results.json").add("prefill", "Caption.", rows)
+    assert capsys.readouterr().out.splitlines()[-4:-1] == [
+        "| short | 1.0 | 2.0 | 5.0 (0.0041) |",
+        "| long | 4.0 | 8.0 | - |",
+        "| Geometric mean | 2.0 | 4.0 | - |",
+    ]
+    assert json.loads((tmp_path / "results.json").read_text())["tables"]["prefill"][1]["floor"] == 4
+    chart.draw(tmp_path / "results.json", tmp_path / "chart.svg")
+    assert ">FLA<" in (tmp_path / "chart.svg").read_text()

@@ -1,0 +1,76 @@
+"""Streams, graphs, memory and devices."""
+
+import pytest
+import torch
+
+from gated_delta import chunk_gated_delta_rule, plan
+from oracle import assert_matches_loop, assert_same_bits, chain, make_inputs, run, stage_inputs
+
+pytestmark = pytest.mark.gpu
+
+SPIN_CYCLES = 50_000_000  # tens of milliseconds: far longer than the host needs to launch a call
+
+
+def captured(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    return graph, results
+
+
+def test_graph_replays_with_new_offsets(cuda_target):
+    x = make_inputs("cuda", T=512, offsets=[0, 100, 512, 512]) | {"backend": cuda_target.backend}
+    graph, results = captured(lambda: run(**x))
+    for offsets in ([0, 100, 512, 512], [0, 1, 65, 400]):
+        x["cu_seqlens"].copy_(torch.tensor(offsets))
+        graph.replay()
+        assert_same_bits(results, run(**x))
+    assert_matches_loop(results, **x)
+
+
+def test_graph_of_the_stages():
+    x = stage_inputs("cuda", torch.float32)
+    graph, results = captured(lambda: chain(**x))
+    x["v"].neg_()
+    graph.replay()
+    assert_same_bits(results, chain(**x))
+
+
+def test_call_follows_the_current_stream_and_does_not_wait(cuda_target):
+    x = make_inputs("cuda", offsets=[0, 30, 70]) | {"backend": cuda_target.backend}
+    v = torch.zeros_like(x["v"])
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        # Loading a kernel or growing this stream's pool may wait, so neither is left to happen.
+        expected = [result.cpu() for result in run(**x)]
+        torch.cuda._sleep(SPIN_CYCLES)
+        v.copy_(x["v"])
+        results = run(**x | {"v": v})
+        assert not stream.query()
+    stream.synchronize()
+    assert_same_bits([result.cpu() for result in results], expected)
+
+
+def test_memory_is_outputs_and_workspace_from_pytorch(cuda_target):
+    x = make_inputs("cuda", T=2000) | {"backend": cuda_target.backend, "output_final_state": True}
+    workspace = plan(chunk_gated_delta_rule, **x).workspace_bytes
+
+    def requested(statistic):
+        return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"]
+
+    before = requested("allocated")
+    outputs = sum(result.nbytes for result in chunk_gated_delta_rule(**x))
+    assert requested("allocated") - before == outputs + workspace
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_tensors_on_another_device(cuda_target):
+    x = make_inputs("cuda:1") | {"backend": cuda_target.backend}
+    with torch.cuda.device(0):
+        results = run(**x)
+        assert torch.cuda.current_device() == 0
+    assert {result.device for result in results} == {torch.device("cuda:1")}
+    assert_matches_loop(results, **x)
+    with pytest.raises(ValueError, match=r"^k: expected cuda:1"):
+        run(**x | {"k": x["k"].to("cuda:0")})

@@ -1,0 +1,62 @@
+"""What only a new process can show."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gated_delta
+
+HERE = Path(__file__).parent
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+
+
+def first_calls(device, home, **environment):
+    """Runs first_call.py with no compiler on PATH and a read-only home, which must stay empty."""
+    home.chmod(0o555)
+    process = python(HERE / "first_call.py", device, PATH="", HOME=str(home), **environment)
+    assert process.returncode == 0, process.stderr
+    report = json.loads(process.stdout)
+    assert report["seconds_for_200_lengths"] < 10
+    assert len(report["openmp_runtimes"]) == 1
+    # Root can write there anyway. The CUDA driver keeps a cache of its own in .nv.
+    assert {path.name for path in home.iterdir()} <= {".nv"}
+    return report
+
+
+def test_first_calls_with_no_gpu_visible(tmp_path):
+    report = first_calls("cpu", tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert report["backend"] == "cpu"
+    assert report["new_threads"] == 0  # after torch.set_num_threads(1)
+
+
+@pytest.mark.gpu
+def test_first_calls_with_a_back_end_from_the_environment(tmp_path):
+    assert first_calls("cuda", tmp_path, GDN_BACKEND="portable")["backend"] == "portable"
+
+
+def test_unknown_back_end_in_the_environment():
+    code = "import gated_delta, torch; gated_delta.chunk_cumsum(torch.zeros(1, 1, 1))"
+    last_line = python("-c", code, GDN_BACKEND="fastest").stderr.splitlines()[-1]
+    assert last_line.startswith("ValueError")
+    assert "GDN_BACKEND" in last_line
+
+
+def test_example(capsys):
+    runpy.run_path(str(HERE.parents[1] / "examples" / "packed_prefill.py"))
+    assert capsys.readouterr().out.endswith("o [1, 50, 4, 128], state [2, 4, 128, 128]\n")
+
+
+def test_package_is_typed_and_versioned():
+    assert Path(gated_delta.__file__).with_name("py.typed").is_file()
+    assert f"VERSION {gated_delta.__version__}" in (HERE.parents[1] / "CMakeLists.txt").read_text()
