@@ -94,6 +94,8 @@ class Operation:
         check_backend(backend)
 
     def _run(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
+        # The binding could allocate outputs as it does the workspace, but returning them through
+        # DLPack is slower, and leaves storage that PyTorch cannot resize.
         outputs = self._allocate(tensors, options)
         plans = recorded_plans.get()
         plan = self._native(

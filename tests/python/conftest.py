@@ -2,14 +2,8 @@
 
 from typing import NamedTuple
 
-import hypothesis
 import pytest
 import torch
-
-hypothesis.settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=20
-)
-hypothesis.settings.load_profile("quick")
 
 
 class Target(NamedTuple):

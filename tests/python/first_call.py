@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -31,7 +32,7 @@ def main(device):
         "backend": gated_delta.plan(gated_delta.chunk_gated_delta_rule, **x).backend,
         "seconds_for_200_lengths": seconds,
         "new_threads": len(os.listdir("/proc/self/task")) - threads,
-        "openmp_runtimes": sorted(path for path in mapped if "omp" in Path(path).name[:7]),
+        "openmp_runtimes": sorted(path for path in mapped if re.search("/lib[gi]?omp", path)),
     }
 
 

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 
 
 def python(*arguments, **environment):
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # HOME decides the user's site.
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=120
