@@ -9,6 +9,7 @@ from numbers import Real
 from typing import NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -56,6 +57,8 @@ def check_inputs(inputs: Sequence[Input], values: Sequence[object]) -> None:
                 f"{name} requires a gradient, and gated_delta has no backward pass: "
                 "call it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
             )
+        if forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, and gated_delta has no forward mode")
 
 
 def check_backend(backend: object) -> None:
@@ -66,6 +69,6 @@ def check_backend(backend: object) -> None:
 
 def to_scale(scale: object) -> float:
     """A scale that was given, as a Python float."""
-    if not isinstance(scale, (float, Real)):
+    if not isinstance(scale, (float, Real, torch.SymFloat)):
         raise TypeError(f"scale: expected a number or None, got {type(scale).__name__}")
     return float(scale)

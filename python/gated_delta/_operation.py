@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
@@ -33,6 +34,7 @@ def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
+        or forward_ad._current_level >= 0
     ):
         return True
     for tensor in tensors:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from oracle import make_inputs, run
 
@@ -96,3 +97,10 @@ def test_input_that_needs_a_gradient(name):
     x[name] = torch.nn.Parameter(x[name])
     with pytest.raises(NotImplementedError, match=f"^{name} requires a gradient"):
         run(**x)
+
+
+def test_forward_mode_is_refused_and_not_given_a_zero_tangent():
+    x = every_input()
+    refusal = pytest.raises(NotImplementedError, match=r"^v has a tangent")
+    with forward_ad.dual_level(), refusal:
+        run(**x | {"v": forward_ad.make_dual(x["v"], x["v"])})
