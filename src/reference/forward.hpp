@@ -1,0 +1,35 @@
+// The gated delta rule token by token, in float64.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "reference/array.hpp"
+
+namespace gdn::reference {
+
+// As gdn_chunk_gated_delta_rule_args describes them. States are [N, HV, K, V].
+struct ForwardInputs {
+  Array q, k, v, g, beta, initial_state, cu_seqlens, a_log, dt_bias;
+  std::optional<float> scale;
+  bool use_qk_l2norm = false;
+  bool use_beta_sigmoid = false;
+  bool allow_neg_eigval = false;
+  bool tiled_heads = false;
+};
+
+struct ForwardOutputs {
+  Array o, final_state;
+};
+
+// A range of rows, where the batch and token axes count as one.
+struct Rows {
+  int64_t begin;
+  int64_t end;
+};
+
+std::vector<Rows> sequences_of(const ForwardInputs& inputs);
+
+ForwardOutputs forward(const ForwardInputs& inputs);
+
+}  // namespace gdn::reference

@@ -1,0 +1,77 @@
+#include "random_case.hpp"
+
+#include "arrays.hpp"
+#include "conformance.hpp"
+
+namespace gdn::support {
+namespace {
+
+ForwardSizes random_sizes(Random& random) {
+  ForwardSizes sizes;
+  sizes.key_heads = random.between(1, 2);
+  sizes.value_heads = sizes.key_heads * random.between(1, 3);
+  if (random.coin()) {
+    sizes.key_dim = random.pick<int64_t>({16, 32, 64, 96, random.between(8, 160)});
+    sizes.value_dim = random.pick<int64_t>({16, 64, 128, 192, random.between(8, 160)});
+  }
+  if (random.coin()) {
+    sizes.batch = random.between(1, 3);
+    sizes.tokens = random.between(1, 200);
+    return sizes;
+  }
+  sizes.offsets.push_back(random.pick<int64_t>({0, 0, 5}));
+  for (int64_t n = random.between(1, 5); n > 0; --n) {
+    const auto length =
+        random.pick<int64_t>({0, 1, 64, random.between(2, 63), random.between(65, 260)});
+    sizes.offsets.push_back(sizes.offsets.back() + length);
+  }
+  sizes.tokens = sizes.offsets.back() + random.pick<int64_t>({0, 0, 70});
+  return sizes;
+}
+
+void draw_gate(Random& random, ForwardCase& c) {
+  const int64_t kind = random.between(0, 3);
+  if (kind == 0) c.g = {};
+  if (kind == 1) multiply(c.g, random.pick<double>({0.01, 30}));
+  if (kind != 2) return;
+  c.g = random.gaussian(c.g.shape, 2);
+  c.a_log = random.uniform({c.g.shape[2]}, -6, 1);
+  if (random.coin()) c.dt_bias = random.gaussian(c.a_log.shape);
+}
+
+void draw_formats(Random& random, ForwardCase& c) {
+  auto& f = c.formats;
+  for (Format* format : {&f.g, &f.beta, &f.initial_state, &f.gate_parameters}) {
+    format->dtype = random.pick(kFloatTypes);
+  }
+  f.cu_seqlens.dtype = random.coin() ? GDN_INT32 : GDN_INT64;
+  for (Layout* layout : {&f.q.layout, &f.k.layout, &f.v.layout, &f.g.layout, &f.beta.layout,
+                         &f.initial_state.layout, &f.cu_seqlens.layout, &f.o, &f.final_state}) {
+    if (random.between(0, 5) == 0) *layout = random.pick(kViews);
+  }
+}
+
+}  // namespace
+
+ForwardCase random_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes) {
+  Random random(seed);
+  const gdn_dtype dtype = random.pick(dtypes);
+  ForwardCase c(dtype, random_sizes(random), seed);
+  // A lone token's output is proportional to q.k, and has no relative accuracy where that cancels.
+  for (int64_t at = 0; at < c.q.size(); ++at) c.q.values[at] += 2 * c.k.values[at];
+  draw_gate(random, c);
+  draw_formats(random, c);
+  for (bool* option : {&c.use_qk_l2norm, &c.use_beta_sigmoid, &c.state_v_first, &c.tiled_heads,
+                       &c.batch_invariant}) {
+    *option = random.coin();
+  }
+  if (c.use_qk_l2norm) multiply(c.k, 5);
+  if (c.use_beta_sigmoid) c.beta = random.gaussian(c.beta.shape);
+  c.allow_neg_eigval = c.use_beta_sigmoid && random.coin();
+  if (random.coin()) c.scale = 0.5;
+  if (random.between(0, 2) == 0) c.initial_state = {};
+  c.output_final_state = random.between(0, 3) > 0;
+  return c;
+}
+
+}  // namespace gdn::support
