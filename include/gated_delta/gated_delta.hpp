@@ -1,0 +1,251 @@
+// The C++20 interface of gated-delta: a header-only wrapper of gated_delta.h, which gives each
+// operation's equations, shapes and dtypes. Failures throw gated_delta::Error.
+#ifndef GATED_DELTA_GATED_DELTA_HPP_
+#define GATED_DELTA_GATED_DELTA_HPP_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "gated_delta/gated_delta.h"
+
+namespace gated_delta {
+
+enum class DType : gdn_dtype {
+  kFloat32 = GDN_FLOAT32,
+  kBFloat16 = GDN_BFLOAT16,
+  kFloat16 = GDN_FLOAT16,
+  kInt32 = GDN_INT32,
+  kInt64 = GDN_INT64,
+};
+
+enum class Backend : gdn_backend {
+  kAuto = GDN_BACKEND_AUTO,
+  kCpu = GDN_BACKEND_CPU,
+  kPortable = GDN_BACKEND_PORTABLE,
+  kHopper = GDN_BACKEND_HOPPER,
+};
+
+// A device is this or a CUDA ordinal.
+inline constexpr int kCpu = GDN_DEVICE_CPU;
+
+class Error : public std::runtime_error {
+ public:
+  Error(gdn_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+
+  gdn_status status() const { return status_; }
+
+ private:
+  gdn_status status_;
+};
+
+// A view of the caller's memory that a call only reads. The default stands for "left out".
+class ConstTensor {
+ public:
+  using Sizes = std::initializer_list<int64_t>;
+
+  ConstTensor() = default;
+
+  // Dense and float32.
+  ConstTensor(const float* data, Sizes shape, int device = kCpu)
+      : ConstTensor(data, DType::kFloat32, shape, {}, device) {}
+
+  // Strides count elements; with none, the tensor is dense.
+  ConstTensor(const void* data, DType dtype, Sizes shape, Sizes strides = {}, int device = kCpu) {
+    if (shape.size() > GDN_MAX_RANK || (strides.size() != 0 && strides.size() != shape.size())) {
+      throw Error(GDN_INVALID_ARGUMENT,
+                  "tensor: got " + std::to_string(shape.size()) + " sizes and " +
+                      std::to_string(strides.size()) + " strides, expected at most " +
+                      std::to_string(GDN_MAX_RANK) + " sizes, and no strides or one for each");
+    }
+    gdn_tensor& view = view_.emplace(gdn_tensor{const_cast<void*>(data),
+                                                gdn_dtype(dtype),
+                                                device,
+                                                static_cast<int32_t>(shape.size()),
+                                                {},
+                                                {}});
+    std::copy(shape.begin(), shape.end(), view.shape);
+    uint64_t dense_stride = 1;
+    for (int axis = view.rank - 1; axis >= 0; --axis) {
+      view.strides[axis] = static_cast<int64_t>(dense_stride);
+      dense_stride *= static_cast<uint64_t>(view.shape[axis]);
+    }
+    std::copy(strides.begin(), strides.end(), view.strides);
+  }
+
+  ConstTensor(const gdn_tensor& view) : view_(view) {}
+
+  // Null if left out.
+  const gdn_tensor* get() const { return view_ ? &*view_ : nullptr; }
+
+ private:
+  std::optional<gdn_tensor> view_;
+};
+
+// A view that a call may write.
+class Tensor : public ConstTensor {
+ public:
+  Tensor() = default;
+  Tensor(float* data, Sizes shape, int device = kCpu) : ConstTensor(data, shape, device) {}
+  Tensor(void* data, DType dtype, Sizes shape, Sizes strides = {}, int device = kCpu)
+      : ConstTensor(data, dtype, shape, strides, device) {}
+  Tensor(const gdn_tensor& view) : ConstTensor(view) {}
+};
+
+// The last argument of every operation: where and how it runs.
+struct Context {
+  Backend backend = Backend::kAuto;
+  int threads = 0;            // on the CPU; 0 takes OpenMP's default
+  void* stream = nullptr;     // a cudaStream_t
+  void* workspace = nullptr;  // if null on the CPU, the call allocates its own
+  size_t workspace_bytes = 0;
+};
+
+// Given in place of a Context, it makes an operation return its Plan and run nothing.
+struct PlanOnly {
+  Context context{};
+};
+
+struct Plan {
+  Backend backend;
+  size_t workspace_bytes;
+  std::string reason;  // why this back end, and why no faster one
+};
+
+// The optional arguments of chunk_gated_delta_rule.
+struct Options {
+  std::optional<float> scale{};
+  ConstTensor initial_state{};
+  Tensor final_state{};
+  ConstTensor cu_seqlens{};
+  ConstTensor A_log{};
+  ConstTensor dt_bias{};
+  bool use_qk_l2norm = false;
+  bool use_beta_sigmoid = false;
+  bool allow_neg_eigval = false;
+  bool state_v_first = false;
+  bool tiled_heads = false;
+  bool batch_invariant = false;
+};
+
+namespace detail {
+
+inline void check(gdn_status status) {
+  if (status != GDN_OK) throw Error(status, gdn_last_error());
+}
+
+inline gdn_context to_c(const Context& from) {
+  return {sizeof(gdn_context), gdn_backend(from.backend), from.threads, from.stream,
+          from.workspace,      from.workspace_bytes};
+}
+
+template <class Args>
+struct Operation {
+  gdn_status (*run)(const Args*, const gdn_context*);
+  gdn_status (*plan)(const Args*, const gdn_context*, gdn_plan*);
+  Args args;
+
+  Plan operator()(const PlanOnly& query, const Tensor& /*output*/) const {
+    const gdn_context context = to_c(query.context);
+    gdn_plan result{sizeof(gdn_plan), GDN_BACKEND_AUTO, 0, {}};
+    check(plan(&args, &context, &result));
+    return {Backend{result.backend}, result.workspace_bytes, result.reason};
+  }
+
+  void operator()(const Context& given, const Tensor& output) const {
+    gdn_context context = to_c(given);
+    std::unique_ptr<std::byte[]> workspace;
+    if (given.workspace == nullptr && output.get() != nullptr && output.get()->device == kCpu) {
+      context.workspace_bytes = (*this)(PlanOnly{given}, output).workspace_bytes;
+      workspace.reset(new std::byte[context.workspace_bytes]);
+      context.workspace = workspace.get();
+    }
+    check(run(&args, &context));
+  }
+};
+
+template <class Args>
+Operation(gdn_status (*)(const Args*, const gdn_context*),
+          gdn_status (*)(const Args*, const gdn_context*, gdn_plan*), Args) -> Operation<Args>;
+
+}  // namespace detail
+
+// Each operation takes its inputs, its outputs, its options, and last a Context or a PlanOnly.
+
+// An empty g means no decay.
+template <class How = Context>
+auto chunk_gated_delta_rule(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                            const ConstTensor& g, const ConstTensor& beta, const Tensor& o,
+                            const Options& options = {}, const How& how = {}) {
+  const gdn_chunk_gated_delta_rule_args args{.struct_size = sizeof args,
+                                             .q = q.get(),
+                                             .k = k.get(),
+                                             .v = v.get(),
+                                             .g = g.get(),
+                                             .beta = beta.get(),
+                                             .initial_state = options.initial_state.get(),
+                                             .cu_seqlens = options.cu_seqlens.get(),
+                                             .A_log = options.A_log.get(),
+                                             .dt_bias = options.dt_bias.get(),
+                                             .o = o.get(),
+                                             .final_state = options.final_state.get(),
+                                             .scale = options.scale ? &*options.scale : nullptr,
+                                             .use_qk_l2norm = options.use_qk_l2norm,
+                                             .use_beta_sigmoid = options.use_beta_sigmoid,
+                                             .allow_neg_eigval = options.allow_neg_eigval,
+                                             .state_v_first = options.state_v_first,
+                                             .tiled_heads = options.tiled_heads,
+                                             .batch_invariant = options.batch_invariant};
+  return detail::Operation{gdn_chunk_gated_delta_rule, gdn_chunk_gated_delta_rule_plan, args}(how,
+                                                                                              o);
+}
+
+template <class How = Context>
+auto chunk_cumsum(const ConstTensor& g, const Tensor& g_sum, const How& how = {}) {
+  const gdn_chunk_cumsum_args args{sizeof args, g.get(), g_sum.get()};
+  return detail::Operation{gdn_chunk_cumsum, gdn_chunk_cumsum_plan, args}(how, g_sum);
+}
+
+template <class How = Context>
+auto chunk_wy_matrix(const ConstTensor& k, const ConstTensor& beta, const ConstTensor& g,
+                     const Tensor& A, const How& how = {}) {
+  const gdn_chunk_wy_matrix_args args{sizeof args, k.get(), beta.get(), g.get(), A.get()};
+  return detail::Operation{gdn_chunk_wy_matrix, gdn_chunk_wy_matrix_plan, args}(how, A);
+}
+
+template <class How = Context>
+auto recompute_w_u(const ConstTensor& k, const ConstTensor& v, const ConstTensor& beta,
+                   const ConstTensor& A, const ConstTensor& g, const Tensor& w, const Tensor& u,
+                   const How& how = {}) {
+  const gdn_recompute_w_u_args args{sizeof args, k.get(), v.get(), beta.get(),
+                                    A.get(),     g.get(), w.get(), u.get()};
+  return detail::Operation{gdn_recompute_w_u, gdn_recompute_w_u_plan, args}(how, w);
+}
+
+template <class How = Context>
+auto chunk_fwd_h(const ConstTensor& k, const ConstTensor& w, const ConstTensor& u,
+                 const ConstTensor& g, const Tensor& h, const Tensor& v_new, const How& how = {}) {
+  const gdn_chunk_fwd_h_args args{sizeof args, k.get(), w.get(),    u.get(),
+                                  g.get(),     h.get(), v_new.get()};
+  return detail::Operation{gdn_chunk_fwd_h, gdn_chunk_fwd_h_plan, args}(how, h);
+}
+
+template <class How = Context>
+auto chunk_fwd_o(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v_new,
+                 const ConstTensor& h, const ConstTensor& g, const Tensor& o,
+                 std::optional<float> scale = {}, const How& how = {}) {
+  const gdn_chunk_fwd_o_args args{
+      sizeof args, q.get(), k.get(), v_new.get(), h.get(), g.get(), scale ? &*scale : nullptr,
+      o.get()};
+  return detail::Operation{gdn_chunk_fwd_o, gdn_chunk_fwd_o_plan, args}(how, o);
+}
+
+}  // namespace gated_delta
+
+#endif  // GATED_DELTA_GATED_DELTA_HPP_

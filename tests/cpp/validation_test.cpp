@@ -1,0 +1,187 @@
+// Wrong calls get an error that names the argument, and write nothing.
+#include <functional>
+#include <utility>
+
+#include "conformance.hpp"
+
+namespace gdn::support {
+namespace {
+
+class Validation : public Conformance {
+ protected:
+  // Every optional tensor is given.
+  static ForwardCase full_case() {
+    ForwardCase c(GDN_BFLOAT16, packed({5, 3}, {1, 0, 2, 4, 16, 8}));
+    c.a_log = c.dt_bias = Array({4});
+    return c;
+  }
+
+  // `message` is how the error starts.
+  void expect_refused(const Call& call, const std::string& message) {
+    const gdn_status status = call.try_run();
+    const std::string error = status == GDN_OK ? "no error" : gdn_last_error();
+    if (status != GDN_INVALID_ARGUMENT || !error.starts_with(message)) {
+      expect({0, text("status ", status, ", ", error)}, "wanted " + message);
+    }
+    for (const auto& [name, tensor] : call.tensors) {
+      if (!tensor.is_unchanged()) expect({0, name + " was written"}, message);
+    }
+  }
+
+  void expect_refused(const std::function<void(ForwardCall&)>& spoil, const std::string& message) {
+    ForwardCall call(full_case(), target());
+    call.provide_workspace();
+    spoil(call);
+    expect_refused(call, message);
+  }
+
+  // Spoils each tensor of a call in turn, in each way that needs no knowledge of the operation.
+  void spoil_each_tensor(Call& call, bool any_key_dim = false) {
+    call.provide_workspace();
+    for (auto& entry : call.tensors) {
+      const std::string& name = entry.first;
+      gdn_tensor& view = entry.second.view;
+      const auto with = [&](auto& field, auto value, const std::string& message) {
+        const auto good = std::exchange(field, value);
+        expect_refused(call, message);
+        field = good;
+      };
+      with(view.rank, view.rank + 1, name + ": got rank");
+      with(view.rank, 1000, name + ": got rank");
+      with(view.dtype, 0, name + ": got dtype 0 (unknown)");
+      with(view.dtype, name == "cu_seqlens" ? GDN_FLOAT32 : GDN_INT32, name + ": got dtype");
+      with(view.data, nullptr, name + ": got null data");
+      with(view.data, static_cast<char*>(view.data) + 1, name + ": got data at");
+      with(view.device, -2, name + ": got device -2");
+      with(view.strides[view.rank - 1], INT64_MIN, name + ": got strides");
+      // Sizes and the device are read from one tensor, so the error may name another.
+      with(view.device, view.device + 1, "");
+      for (int axis = 0; axis < view.rank; ++axis) {
+        const bool is_free = any_key_dim && name == "k" && axis == 3;
+        if (!is_free) with(view.shape[axis], view.shape[axis] + 1, "");
+        with(view.shape[axis], -1, name + ": got ");
+      }
+      if (!entry.second.is_output) continue;
+      with(view.dtype, GDN_FLOAT16, name + ": got dtype float16, expected ");
+      with(view.strides[1], 0, name + ": got strides");
+      with(view.data, call["g"].view.data, name + ": got memory that overlaps");
+    }
+    EXPECT_EQ(call.try_run(), GDN_OK) << gdn_last_error();
+  }
+};
+GDN_TEST_ON(Validation, GDN_BACKEND_CPU, GDN_BACKEND_PORTABLE);
+
+TEST_P(Validation, EachTensorOfTheWholeOperator) {
+  ForwardCall call(full_case(), target());
+  spoil_each_tensor(call);
+}
+
+TEST_P(Validation, EachTensorOfEachStage) {
+  const StageCase c(GDN_BFLOAT16, {2, 70, 2, 8, 4});
+  for (const Stage stage : kStages) {
+    StageCall call(stage, c, target());
+    spoil_each_tensor(call, /*any_key_dim=*/stage == Stage::kWyMatrix);  // only k has a K there
+  }
+}
+
+TEST_P(Validation, MessagesSayWhatCameAndWhatWasExpected) {
+  expect_refused([](ForwardCall& c) { c["k"].view.shape[3] = 15; },
+                 "k: got shape [1, 8, 2, 15], expected [B, T, H, K] = [1, 8, 2, 16]");
+  expect_refused([](ForwardCall& c) { c.args.state_v_first = 1; },
+                 "initial_state: got shape [2, 4, 16, 8], expected [N, HV, V, K] = [2, 4, 8, 16]");
+  expect_refused([](ForwardCall& c) { c["o"].view.dtype = GDN_FLOAT32; },
+                 "o: got dtype float32, expected bfloat16, the dtype of q");
+  expect_refused([](ForwardCall& c) { c["v"].view.device = 5; },
+                 "v: got device cuda:5, expected c");
+  expect_refused([](ForwardCall& c) { c["v"].view.shape[2] = 3; },
+                 "v: got HV = 3, expected a multiple of H = 2");
+}
+
+TEST_P(Validation, MissingTensorsAndOptionsThatNeedEachOther) {
+  expect_refused([](ForwardCall& c) { c.args.q = nullptr; }, "q: got null");
+  expect_refused([](ForwardCall& c) { c.args.k = nullptr; }, "k: got null");
+  expect_refused([](ForwardCall& c) { c.args.v = nullptr; }, "v: got null");
+  expect_refused([](ForwardCall& c) { c.args.beta = nullptr; }, "beta: got null");
+  expect_refused([](ForwardCall& c) { c.args.o = nullptr; }, "o: got null");
+  expect_refused([](ForwardCall& c) { c.args.g = nullptr; }, "g: got null");
+  expect_refused([](ForwardCall& c) { c.args.A_log = nullptr; }, "A_log: got null");
+  expect_refused([](ForwardCall& c) { c.args.allow_neg_eigval = 1; }, "allow_neg_eigval: ");
+  expect_refused([](ForwardCall& c) { c["q"].view.shape[0] = 2; }, "cu_seqlens: got B = 2");
+}
+
+TEST_P(Validation, SizesPastTheLimits) {
+  const auto with_size = [](const char* name, int axis, int64_t size) {
+    return [=](ForwardCall& c) { c[name].view.shape[axis] = size; };
+  };
+  expect_refused(with_size("q", 3, 257), "q: got K = 257, expected 1 to 256");
+  expect_refused(with_size("q", 3, 0), "q: got K = 0, expected 1 to 256");
+  expect_refused(with_size("v", 3, 513), "v: got V = 513, expected 1 to 512");
+  expect_refused(with_size("q", 2, 0), "q: got H = 0");
+  expect_refused(with_size("v", 2, 4098), "v: got HV = 4098");
+  expect_refused(with_size("q", 1, (1LL << 32) + 8), "q: got T = 4294967304");
+  expect_refused(with_size("q", 0, 1 << 28), "q: got B * T = 2147483648");
+  expect_refused(with_size("v", 1, 1 << 30), "v: got B * ceil(T / 64) * heads = ");
+  expect_refused(with_size("cu_seqlens", 0, 0), "cu_seqlens: got N + 1 = 0");
+  expect_refused(with_size("cu_seqlens", 0, 1 << 24), "cu_seqlens: got N * HV = ");
+}
+
+TEST_P(Validation, OutputsThatOverlap) {
+  expect_refused([](ForwardCall& c) { c.args.final_state = c.args.initial_state; },
+                 "final_state: got memory that overlaps initial_state");
+  expect_refused([](ForwardCall& c) { c["o"].view.data = static_cast<char*>(c.args.v->data) - 6; },
+                 "o: got memory that overlaps v");
+  expect_refused([](ForwardCall& c) { c["final_state"].view.data = c.args.o->data; },
+                 "final_state: got memory that overlaps o");
+  expect_refused([](ForwardCall& c) { c["o"].view.strides[2] = 7; }, "o: got strides");
+}
+
+TEST_P(Validation, InterleavedInputAndOutputAreLegal) {
+  ForwardCase c = full_case();
+  c.formats.v.layout = c.formats.o = Layout::kEveryOther;
+  ForwardCall call(c, target());
+  void* own = std::exchange(call["o"].view.data, static_cast<char*>(call.args.v->data) + 2);
+  call.run();
+  copy(target().device, own, call.args.o->data, c.v.size() * 4 - 2);
+  expect(compare_tokens("o", call["o"].read(), reference::forward(call.inputs).o, sequences_of(c),
+                        c.tolerance()),
+         c.summary());
+}
+
+TEST_P(Validation, Context) {
+  expect_refused([](ForwardCall& c) { c.context.backend = 9; }, "context.backend: got 9");
+  expect_refused([](ForwardCall& c) { c.context.threads = -1; }, "context.threads: got -1");
+  expect_refused([](ForwardCall& c) { c.context.threads = 1 << 20; }, "context.threads: got");
+  expect_refused([](ForwardCall& c) { c.context.struct_size = 0; }, "context: got struct_size = 0");
+}
+
+// The portable back end needs no workspace.
+class Workspace : public Validation {};
+GDN_TEST_ON(Workspace, GDN_BACKEND_CPU, GDN_BACKEND_HOPPER);
+
+TEST_P(Workspace, ShortOrNullIsRefused) {
+  ForwardCall call(ForwardCase(GDN_BFLOAT16, {1, 2048, 1, 2}), target());
+  call.provide_workspace();
+  --call.context.workspace_bytes;
+  expect_refused(call, "context.workspace_bytes: got ");
+  ++call.context.workspace_bytes;
+  call.context.workspace = nullptr;
+  expect_refused(call, "context.workspace: got null");
+}
+
+class HostOffsets : public Validation {};
+GDN_TEST_ON(HostOffsets, GDN_BACKEND_CPU);
+
+TEST_P(HostOffsets, MustRiseWithinTheTokens) {
+  const auto with_offsets = [](const std::vector<double>& offsets) {
+    return [=](ForwardCall& c) {
+      c.inputs.cu_seqlens.values = offsets;
+      c["cu_seqlens"].write(c.inputs.cu_seqlens);
+    };
+  };
+  expect_refused(with_offsets({-1, 5, 8}), "cu_seqlens: got -1 at index 0, expected 0 to 8");
+  expect_refused(with_offsets({0, 5, 4}), "cu_seqlens: got 4 at index 2, expected 5 to 8");
+  expect_refused(with_offsets({0, 5, 9}), "cu_seqlens: got 9 at index 2");
+}
+
+}  // namespace
+}  // namespace gdn::support

@@ -1,0 +1,48 @@
+#include <omp.h>
+
+#include <cstdio>
+
+#include "gdn/commands.hpp"
+#include "support/forward_case.hpp"
+
+namespace gdn::tool {
+
+using namespace support;
+
+std::vector<int> usable_devices() {
+  std::vector<int> devices = {GDN_DEVICE_CPU};
+  for (int gpu = 0; gpu < gpu_count(); ++gpu) {
+    if (describe_gpu(gpu).capability >= 80) devices.push_back(gpu);
+  }
+  return devices;
+}
+
+std::string describe_device(int device) {
+  if (device == GDN_DEVICE_CPU) return text("cpu, ", omp_get_max_threads(), " threads");
+  const Gpu gpu = describe_gpu(device);
+  return text("cuda:", device, ", ", gpu.name, ", compute capability ", gpu.capability / 10, '.',
+              gpu.capability % 10, ", ", gpu.multiprocessors, " SMs");
+}
+
+bool info() {
+#ifdef GDN_WITH_CUDA
+  std::printf("gated-delta %s, built with CUDA; %d GPUs found\n", gdn_version(), gpu_count());
+#else
+  std::printf("gated-delta %s, built without CUDA\n", gdn_version());
+#endif
+  for (int device = GDN_DEVICE_CPU; device < gpu_count(); ++device) {
+    std::printf("%s\n", describe_device(device).c_str());
+    for (const gdn_dtype dtype : {GDN_BFLOAT16, GDN_FLOAT32}) {
+      const ForwardCall call(ForwardCase(dtype), {GDN_BACKEND_AUTO, device});
+      gdn_plan plan{};
+      plan.struct_size = sizeof plan;
+      const std::string answer = call.try_plan(plan) == GDN_OK
+                                     ? text(gdn_backend_name(plan.backend), " (", plan.reason, ')')
+                                     : gdn_last_error();
+      std::printf("  %s, K = V = 128: %s\n", name_of(dtype), answer.c_str());
+    }
+  }
+  return true;
+}
+
+}  // namespace gdn::tool
