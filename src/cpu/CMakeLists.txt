@@ -6,7 +6,8 @@ target_link_libraries(gated_delta PRIVATE OpenMP::OpenMP_CXX)
 function(gdn_add_instruction_set name)
   add_library(gdn_cpu_${name} OBJECT kernels/kernels.cpp)
   target_compile_definitions(gdn_cpu_${name} PRIVATE GDN_ISA=${name})
-  target_compile_options(gdn_cpu_${name} PRIVATE -O3 -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_compile_options(gdn_cpu_${name} PRIVATE
+    -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
   target_link_libraries(gated_delta PRIVATE gdn_cpu_${name})
 endfunction()
 

@@ -94,6 +94,12 @@ TEST(Cpu, DecayedStateIsFlushedToZero) {
   EXPECT_EQ(same_bits("S", call["final_state"].read(), Array(c.initial_state.shape)).failure, "");
 }
 
+// Out of line and volatile, so that the arithmetic happens here and now.
+[[gnu::noinline]] bool rounds_down_and_keeps_denormals() {
+  const volatile float smallest = std::numeric_limits<float>::min();
+  return 1 - smallest < 1 && smallest / 2 > 0;
+}
+
 TEST(Cpu, CallersFloatingPointModeIsIgnoredAndRestored) {
   constexpr int kThreads = 2;
   ForwardCall call(ForwardCase(GDN_FLOAT32), {});
@@ -107,9 +113,7 @@ TEST(Cpu, CallersFloatingPointModeIsIgnoredAndRestored) {
   int threads_as_they_were = 0;
 #pragma omp parallel num_threads(kThreads) reduction(+ : threads_as_they_were)
   {
-    volatile float smallest = std::numeric_limits<float>::min(), one = 1;
-    volatile bool has_denormals = smallest / 2 > 0, rounds_down = one - smallest < 1;
-    threads_as_they_were += has_denormals && rounds_down;
+    threads_as_they_were += rounds_down_and_keeps_denormals();
     std::fesetround(FE_TONEAREST);
   }
   EXPECT_EQ(threads_as_they_were, kThreads);

@@ -2,6 +2,7 @@
 #include "arrays.hpp"
 #include "conformance.hpp"
 #include "far_rows.hpp"
+#include "scoped_environment.hpp"
 
 namespace gdn::support {
 namespace {
@@ -17,9 +18,8 @@ void set_offsets(ForwardCall& call, const std::vector<double>& offsets) {
 }
 
 TEST_P(OnGpu, GraphReplaysWithNewOffsets) {
-  for (const int times : {1, 8}) {
-    const int64_t n = times;
-    ForwardCall call(ForwardCase(GDN_BFLOAT16, packed({100 * n, 412 * n, 0})), target());
+  for (const int64_t times : {1, 8}) {
+    ForwardCall call(ForwardCase(GDN_BFLOAT16, packed({100 * times, 412 * times, 0})), target());
     call.provide_workspace();
     const Stream::Work replay = call.stream.capture([&] { call.run(); });
     replay();
@@ -58,7 +58,8 @@ TEST_P(OnGpu, GarbageOffsetsStayInBounds) {
   }
 }
 
-TEST_P(OnGpu, AutomaticChoiceAgreesWithTheForcedBackEnd) {
+TEST_P(OnGpu, AutomaticChoiceTakesTheFastestAndNeedsOnlyShapes) {
+  const ScopedEnvironment automatic("GDN_BACKEND", "auto");
   ForwardCall call(ForwardCase(is_hopper() ? GDN_BFLOAT16 : GDN_FLOAT32), {GDN_BACKEND_AUTO, 0});
   const gdn_plan plan = call.plan();
   EXPECT_EQ(plan.backend, GetParam());
@@ -66,6 +67,16 @@ TEST_P(OnGpu, AutomaticChoiceAgreesWithTheForcedBackEnd) {
   for (auto& entry : call.tensors) entry.second.view.data = nullptr;
   EXPECT_EQ(call.plan().backend, plan.backend);
   EXPECT_EQ(call.plan().workspace_bytes, plan.workspace_bytes);
+}
+
+TEST_P(OnGpu, EnvironmentForcesABackEndWhereItIsACandidate) {
+  const ScopedEnvironment forced("GDN_BACKEND", gdn_backend_name(GetParam()));
+  const Target automatic{GDN_BACKEND_AUTO, 0};
+  EXPECT_EQ(ForwardCall(ForwardCase(GDN_BFLOAT16), automatic).plan().backend, GetParam());
+  EXPECT_EQ(ForwardCall(ForwardCase(GDN_FLOAT32), automatic).try_run(),
+            is_hopper() ? GDN_UNSUPPORTED : GDN_OK);
+  const StageCase stages(GDN_BFLOAT16, {1, 64, 1, 64, 64});
+  EXPECT_EQ(StageCall(Stage::kFwdO, stages, automatic).plan().backend, GDN_BACKEND_PORTABLE);
 }
 
 TEST_P(OnGpu, RunsOnADeviceThatIsNotCurrent) {
