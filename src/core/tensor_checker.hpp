@@ -66,7 +66,7 @@ class TensorChecker {
  private:
   static constexpr int kMaxTensors = 32;
 
-  static void check_shape(const Argument& argument, std::span<const int64_t> shape);
+  static void check_shape(const Argument& argument, std::span<const int64_t> expected);
   static void check_floating(const Argument& argument);
   static void check_integer(const Argument& argument);
   static void check_dtype(const Argument& argument, DTypeOf like);
