@@ -1,0 +1,32 @@
+# CMake learnt this flag in 3.25.2, one release after Debian 12's.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+
+set(gdn_cuda_flags
+  --Werror=all-warnings -Xcompiler=-Wall,-Wextra,-fvisibility=hidden -Xfatbin=-compress-all)
+
+# The Hopper kernels use instructions that only sm_90a has, whatever else is being built.
+add_library(gdn_hopper OBJECT
+  hopper/forward.cu
+  hopper/plan.cu
+  hopper/recurrence_bfloat16.cu
+  hopper/recurrence_float16.cu)
+set_target_properties(gdn_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+add_library(gdn_cuda STATIC
+  common/device.cpp
+  portable/chunk_cumsum.cu
+  portable/chunk_fwd_h.cu
+  portable/chunk_fwd_o.cu
+  portable/chunk_wy_matrix.cu
+  portable/forward.cu
+  portable/forward_bfloat16.cu
+  portable/forward_float16.cu
+  portable/forward_split.cu
+  portable/recompute_w_u.cu
+  $<TARGET_OBJECTS:gdn_hopper>)
+target_link_libraries(gdn_cuda PRIVATE CUDA::cudart_static)
+
+foreach(target gdn_hopper gdn_cuda)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${gdn_cuda_flags}>")
+endforeach()

@@ -1,0 +1,62 @@
+// Host helpers for starting kernels.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/problem.hpp"
+
+namespace gdn::cuda {
+
+// Throws a runtime error that names what failed.
+void check(cudaError_t status, const char* action);
+
+// 10 x major + minor.
+int compute_capability(int device);
+int multiprocessors(int device);
+
+// Whether every row of a view starts on a multiple of `bytes` and is contiguous.
+template <int Rank>
+bool has_aligned_rows(const View<Rank>& view, int bytes) {
+  bool aligned = view.stride[Rank - 1] == 1 && reinterpret_cast<uintptr_t>(view.data) % bytes == 0;
+  for (int axis = 0; axis < Rank - 1; ++axis) {
+    aligned = aligned && view.stride[axis] * size_of(view.dtype) % bytes == 0;
+  }
+  return aligned;
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  // The kernel may start before the one ahead of it in the stream ends, and waits for it itself.
+  bool overlaps_previous = false;
+};
+
+template <auto kKernel, class Params>
+void start(const Grid& grid, const Launch& launch, const Params& params) {
+  // One bit for each device on which this kernel's shared memory limit has been raised.
+  static std::atomic<uint64_t> prepared{0};
+  const uint64_t device_bit = launch.device < 64 ? uint64_t{1} << launch.device : 0;
+  if ((prepared & device_bit) == 0) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes),
+          "preparing a kernel");
+    prepared |= device_bit;
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(launch.stream);
+  config.attrs = &overlap;
+  config.numAttrs = grid.overlaps_previous ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, kKernel, params), "starting a kernel");
+}
+
+}  // namespace gdn::cuda

@@ -1,0 +1,65 @@
+// Single elements of tensors whose dtype is known only at run time.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cuda/common/block.cuh"
+
+namespace gdn::cuda {
+
+// Loading and widening are separate, so that a thread need not wait for a load until it widens.
+__device__ __forceinline__ uint32_t load_bits(const void* data, DType dtype, int64_t offset) {
+  if (dtype == DType::kFloat32) return static_cast<const uint32_t*>(data)[offset];
+  return static_cast<const uint16_t*>(data)[offset];
+}
+
+__device__ __forceinline__ float widen(uint32_t bits, DType dtype) {
+  if (dtype == DType::kFloat16) return unpack<__half>(bits).x;
+  return __uint_as_float(dtype == DType::kFloat32 ? bits : bits << 16);
+}
+
+template <int Rank>
+__device__ __forceinline__ uint32_t load_bits(const View<Rank>& view, int64_t offset) {
+  return load_bits(view.data, view.dtype, offset);
+}
+
+template <int Rank>
+__device__ __forceinline__ float load_float(const View<Rank>& view, int64_t offset) {
+  return widen(load_bits(view, offset), view.dtype);
+}
+
+template <int Rank>
+__device__ __forceinline__ void prefetch_element(const View<Rank>& view, int64_t offset) {
+  prefetch_to_l2(static_cast<const char*>(view.data) + offset * size_of(view.dtype));
+}
+
+__device__ __forceinline__ void store_float(void* data, DType dtype, int64_t offset, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[offset] = value;
+  } else {
+    const uint32_t bits =
+        dtype == DType::kFloat16 ? pack<__half>(value, 0) : pack<__nv_bfloat16>(value, 0);
+    static_cast<uint16_t*>(data)[offset] = static_cast<uint16_t>(bits);
+  }
+}
+
+// Eight 16-bit elements `stride` apart, of which the first `count` exist; the rest are zero.
+__device__ __forceinline__ uint4 gather_piece(const uint16_t* first, int64_t stride, int count) {
+  uint32_t bits[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i, first += stride) bits[i] = i < count ? *first : 0;
+  return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16, bits[4] | bits[5] << 16,
+          bits[6] | bits[7] << 16};
+}
+
+// The sum over this lane and the ones before it.
+template <class Value>
+__device__ __forceinline__ Value warp_running_sum(Value value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const Value earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += earlier;
+  }
+  return value;
+}
+
+}  // namespace gdn::cuda

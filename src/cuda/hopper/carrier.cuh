@@ -1,0 +1,207 @@
+// The warpgroups that carry the state from chunk to chunk; see pipeline.cuh.
+//
+// Everything is transposed, so that each product's left operand is the previous result and stays
+// in registers. Warp w of the eight has value columns 16 w to 16 w + 15.
+#pragma once
+
+#include "cuda/common/state_rows.cuh"
+#include "cuda/hopper/pipeline.cuh"
+
+namespace gdn::cuda::hopper {
+
+template <class P, int kKeyBlocks>
+class Carrier {
+ public:
+  __device__ __forceinline__ Carrier(const ForwardProblem& p, Stage* stages, int warp)
+      : p_(p), stages_(stages), warp_(warp) {}
+
+  __device__ __forceinline__ void begin(const Task& task) {
+    state_.clear();
+    if (task.start == Task::kInitialState) state_.load(p_, place(task));
+    if (task.start == Task::kIdentity) add_to_diagonal(1.0F);
+  }
+
+  // Z = decay Z + Z M + N. Both factors of the product are brought to float16's range first.
+  __device__ __forceinline__ void fold() {
+    Stage& stage = stages_[cursor_.index()];
+    stage.loaded.wait(cursor_.parity());
+    const Summary::Scales& scales = stage.scales;
+    float m_scale = scales.m[0];
+#pragma unroll
+    for (int j = 1; j < kKeyBlocks; ++j) m_scale = fmaxf(m_scale, scales.m[j]);
+    const float z_scale = magnitude();
+    Left<Float16> z[kKeyBlocks];
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      z[j] = to_left<Float16>(
+          scaled(state_.z[j], scales.m[j] * inverse_power(m_scale) * inverse_power(z_scale)));
+    }
+    Block product[kKeyBlocks];
+    hand_over(z);
+    start_times<false>(product, z, stage.summary_m());
+    wgmma_commit();
+    finish<0>(product, z);
+
+    const Tile* n = stage.summary_n() + half() * kKeyTiles;
+    const float decay = scales.decay;
+    const float n_scale = scales.n[warp_];
+    const float product_scale = m_scale * z_scale;
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      const Block added = to_block(n[j / kTileBlocks].left<Float16>(row(), j % kTileBlocks));
+      state_.z[j] = make_block([&](int e) {
+        return decay * state_.z[j].x[e] + product_scale * product[j].x[e] + n_scale * added.x[e];
+      });
+    }
+    stage.t_ready.wait(cursor_.parity());
+    stage.p_ready.wait(cursor_.parity());
+    leave(stage);
+  }
+
+  // One chunk. Returns its decay.
+  template <bool kOutputs>
+  __device__ __forceinline__ float advance() {
+    Stage& stage = stages_[cursor_.index()];
+    const uint32_t parity = cursor_.parity();
+    Tile& values = stage.v[half()];
+
+    // Z K^T and Z Q^T. The second half of Z Q^T runs while the residual is formed, in the registers
+    // of the first half of the operand.
+    state_.fit_operand_range();
+    Left<P> z[2][kTileBlocks];
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) z[j / kTileBlocks][j % kTileBlocks] = to_left<P>(state_.z[j]);
+    Block recalled[kTileBlocks];
+    Block output[kTileBlocks];
+    stage.loaded.wait(parity);
+    hand_over(z[0], z[1]);
+    if constexpr (kOutputs) start_times_transposed<false>(output, z[0], &stage.q[0]);
+    start_times_transposed<false>(recalled, z[0], &stage.k[0]);
+    start_times_transposed<true>(recalled, z[1], &stage.k[1]);
+    wgmma_commit();
+    if constexpr (kOutputs) {
+      start_times_transposed<true>(output, z[1], &stage.q[1]);
+      wgmma_commit();
+    }
+    stage.t_ready.wait(parity);
+    finish<kOutputs ? 1 : 0>(recalled);
+
+    // U^T = (V^T - Z K^T read) T^T
+    Left<P> residual[kTileBlocks];
+#pragma unroll
+    for (int j = 0; j < kTileBlocks; ++j) {
+      const Block v = scaled(to_block(values.left_transposed<P>(j, row())), state_.scale());
+      const AlongColumns<float> read(stage.read + j * kBlock);
+      residual[j] = to_left<P>(make_block([&](int e) { return v.x[e] - recalled[j].x[e] * read[e]; }));
+    }
+    if constexpr (kOutputs) finish<0>(output);
+    Block update[kTileBlocks];
+    hand_over(residual);
+    start_times_transposed<false>(update, residual, &stage.t);
+    wgmma_commit();
+    const float decay = stage.decay;
+    state_.multiply_by(decay);
+    pin(state_.z);
+    stage.p_ready.wait(parity);
+    if constexpr (kOutputs) {
+#pragma unroll
+      for (int j = 0; j < kTileBlocks; ++j) output[j] = scaled_columns(output[j], stage.query + j * kBlock);
+      pin(output);
+    }
+    finish<0>(update, residual);
+
+    // O^T += U^T P^T and Z += U^T write K
+    Left<P> u[kTileBlocks];
+    if constexpr (kOutputs) {
+#pragma unroll
+      for (int j = 0; j < kTileBlocks; ++j) u[j] = to_left<P>(update[j]);
+      hand_over(u);
+      start_times_transposed<true>(output, u, &stage.p);
+    wgmma_commit();
+    }
+    Left<P> written[kTileBlocks];
+#pragma unroll
+    for (int j = 0; j < kTileBlocks; ++j) {
+      written[j] = to_left<P>(scaled_columns(update[j], stage.write + j * kBlock));
+    }
+    hand_over(written);
+    start_times<true>(state_.z, written, stage.k);
+    wgmma_commit();
+    if constexpr (kOutputs) {
+      finish<1>(output, u);
+#pragma unroll
+      for (int j = 0; j < kTileBlocks; ++j) {
+        values.store_transposed(j, row(), to_left<P>(scaled(output[j], state_.unscale())));
+      }
+      publish_to_async_units();
+    }
+    finish<0>(state_.z, written);
+    leave(stage);
+    return decay;
+  }
+
+  __device__ __forceinline__ void store_final_state(const Task& task) {
+    state_.store(p_, place(task));
+  }
+
+  // Stores the state as a summary's M or N. `decay` is the product of the chunks' decays.
+  __device__ __forceinline__ void store_summary(Summary& summary, bool is_m, float decay) {
+    if (is_m) add_to_diagonal(-decay * state_.scale());
+    const float scale = magnitude();
+    Tile* tiles = (is_m ? summary.m : summary.n) + half() * kKeyTiles;
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      const Left<Float16> block = to_left<Float16>(scaled(state_.z[j], inverse_power(scale)));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint4& piece = tiles[j / kTileBlocks].piece_at(row() * kBlock + row_of(2 * i),
+                                                       j % kTileBlocks * kBlock + i / 2 * 8);
+        reinterpret_cast<uint32_t*>(&piece)[lane_id() % 4] = block.plane[0][i];
+      }
+    }
+    if (lane_id() == 0) {
+      (is_m ? summary.scales.m : summary.scales.n)[warp_] = scale * state_.unscale();
+      if (is_m && warp_ == 0) summary.scales.decay = decay;
+    }
+  }
+
+ private:
+  static constexpr int kKeyTiles = kKeyBlocks / kTileBlocks;
+
+  __device__ __forceinline__ int half() const { return warp_ / kWarpgroupWarps; }
+  __device__ __forceinline__ int row() const { return warp_ % kWarpgroupWarps; }
+
+  __device__ __forceinline__ StatePlace place(const Task& task) const {
+    return {task.sequence, task.unit.head, task.unit.first_value + warp_ * kBlock};
+  }
+
+  __device__ __forceinline__ void leave(Stage& stage) {
+    arrive_as_warp(stage.done);
+    cursor_.advance();
+  }
+
+  // The power of two just below this warp's largest |z|, kept where its inverse is finite too.
+  __device__ __forceinline__ float magnitude() const {
+    return power_of_two(min(max(state_.largest_exponent(), -126), 126));
+  }
+
+  __device__ __forceinline__ static float inverse_power(float power) {
+    return __int_as_float((254 << 23) - __float_as_int(power));
+  }
+
+  __device__ __forceinline__ void add_to_diagonal(float value) {
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      const float added = j == warp_ ? value : 0.0F;
+      state_.z[j] = make_block([&](int e) { return state_.z[j].x[e] + (row_of(e) == column_of(e) ? added : 0.0F); });
+    }
+  }
+
+  const ForwardProblem& p_;
+  Stage* stages_;
+  int warp_;
+  Cursor cursor_;
+  StateRows<P, kKeyBlocks> state_;
+};
+
+}  // namespace gdn::cuda::hopper

@@ -1,0 +1,183 @@
+// The two kernels that run the recurrence. Both are one persistent block for each multiprocessor,
+// built from the warp roles of pipeline.cuh.
+//
+// No block ever waits for another of the same kernel, so any number of them may be resident.
+#pragma once
+
+#include "cuda/common/launch.hpp"
+#include "cuda/common/padding.cuh"
+#include "cuda/hopper/carrier.cuh"
+#include "cuda/hopper/pieces.cuh"
+#include "cuda/hopper/preparer.cuh"
+
+namespace gdn::cuda::hopper {
+
+// Blocks 2 i and 2 i + 1 find N and M of the same pieces, and so read the same keys together.
+class SummaryWork {
+ public:
+  static constexpr bool kOutputs = false;
+
+  __device__ __forceinline__ void set_up(const ForwardParams& params) {
+    cudaGridDependencySynchronize();
+    // From here on the plan is complete, and the main kernel may read it without waiting.
+    cudaTriggerProgrammaticLaunchCompletion();
+    pieces_.divide(params);
+  }
+
+  template <class Preparer>
+  __device__ __forceinline__ void prepare(const ForwardParams& params, Preparer& preparer) {
+    for_each_job([&](int piece, bool is_m) { preparer.run(tasks_.hold(pieces_.task(params, piece, is_m))); });
+  }
+
+  template <class Carrier>
+  __device__ __forceinline__ void carry(const ForwardParams& params, Carrier& carrier) {
+    for_each_job([&](int piece, bool is_m) {
+      const Task& task = tasks_.hold(pieces_.task(params, piece, is_m));
+      carrier.begin(task);
+      float decay = 1.0F;
+      for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
+        decay *= carrier.template advance<false>();
+      }
+      carrier.store_summary(params.workspace->summaries[piece], is_m, decay);
+    });
+  }
+
+ private:
+  template <class Function>
+  __device__ __forceinline__ void for_each_job(Function run) const {
+    for (int job = blockIdx.x; job < 2 * pieces_.count(); job += gridDim.x) run(job / 2, job % 2 == 1);
+  }
+
+  Pieces pieces_;
+  TaskSlots tasks_;
+};
+
+// A block's stretch of the line: outputs and final states.
+class MainWork {
+ public:
+  static constexpr bool kOutputs = true;
+
+  __device__ __forceinline__ void set_up(const ForwardParams& params) {
+    const int team = blockIdx.x / params.teams.size;
+    const int index = threadIdx.x;
+    const Workspace* plan = params.workspace;
+    if (index < 2) {
+      cuts_[index] = plan != nullptr ? plan->cuts[team + index]
+                                     : Line(params.problem, params.teams)
+                                           .after(team + index, params.teams.count)
+                                           .at_end;
+    }
+    const Window window = plan != nullptr ? plan->windows[blockIdx.x] : Window{};
+    const bool folds = window.kind != Window::kReplayed;
+    if (folds) cudaGridDependencySynchronize();
+    if (index == 0) {
+      folds_ = folds ? plan->folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
+      first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
+    }
+    __syncthreads();
+  }
+
+  template <class Preparer>
+  __device__ __forceinline__ void prepare(const ForwardParams& params, Preparer& preparer) {
+    for_each_task(params, [&](const Task& task) { preparer.run(task); });
+    preparer.drain();
+    constexpr int kWarps = 2 * kWarpgroupWarps;
+    zero_padding_rows(params.problem, blockIdx.x * kWarps + warp_id() % kWarps, gridDim.x * kWarps);
+    // The stream's next work must not overtake the summary kernel.
+    cudaGridDependencySynchronize();
+  }
+
+  template <class Carrier>
+  __device__ __forceinline__ void carry(const ForwardParams& params, Carrier& carrier) {
+    for_each_task(params, [&](const Task& task) {
+      carrier.begin(task);
+      for (int index = task.first_summary; index < task.end_summary; ++index) carrier.fold();
+      for (int chunk = task.first_chunk; chunk < task.first_output_chunk; ++chunk) {
+        carrier.template advance<false>();
+      }
+      for (int chunk = task.first_output_chunk; chunk < task.end_chunk; ++chunk) {
+        carrier.template advance<true>();
+      }
+      if (task.end_chunk * kChunk >= task.span.length) carrier.store_final_state(task);
+    });
+  }
+
+ private:
+  template <class Function>
+  __device__ __forceinline__ void for_each_task(const ForwardParams& params, Function run) {
+    for (int chain = cuts_[0].chain; chain <= cuts_[1].chain; ++chain) {
+      const bool is_first = chain == cuts_[0].chain;
+      const bool is_last = chain == cuts_[1].chain;
+      if (is_last && cuts_[1].chunk <= (is_first ? cuts_[0].chunk : 0)) break;
+      Task task = chain_task(params, chain, blockIdx.x % params.teams.size);
+      if (is_last) task.end_chunk = cuts_[1].chunk;
+      if (is_first) {
+        task.start = folds_.from_initial_state ? Task::kInitialState : Task::kZero;
+        task.first_summary = folds_.first;
+        task.end_summary = folds_.end;
+        task.first_chunk = first_chunk_;
+        task.first_output_chunk = cuts_[0].chunk;
+      }
+      run(tasks_.hold(task));
+    }
+  }
+
+  Cut cuts_[2];
+  Folds folds_;
+  int first_chunk_;
+  TaskSlots tasks_;
+};
+
+template <class Work>
+struct RecurrenceShared {
+  Stage stages[kStages];
+  Work work;
+};
+
+template <class P, int kKeyBlocks, class Work>
+__global__ void __launch_bounds__(kThreads, 1)
+    recurrence_kernel(const __grid_constant__ ForwardParams params) {
+  auto& shared = shared_storage<RecurrenceShared<Work>>();
+  const int warp = warp_id();
+  if (warp == 1 && lane_id() < kStages) {
+    Stage& stage = shared.stages[lane_id()];
+    stage.has_output = false;
+    stage.loaded.init(2);
+    stage.t_ready.init(1 + kWarpgroupWarps);
+    stage.p_ready.init(kWarpgroupWarps);
+    stage.done.init(kStateWarps);
+    publish_to_async_units();
+  }
+  if (warp == 2 && lane_id() < 4 && params.aligned_inputs) prefetch_map((&params.q)[lane_id()]);
+  shared.work.set_up(params);
+
+  if (warp < kStateWarps) {
+    grow_registers<kCarrierRegisters>();
+    Carrier<P, kKeyBlocks> carrier(params.problem, shared.stages, warp);
+    shared.work.carry(params, carrier);
+  } else {
+    shrink_registers<kPreparerRegisters>();
+    Preparer<P, kKeyBlocks, Work::kOutputs> preparer(params, shared.stages, warp / kWarpgroupWarps % 2,
+                                     warp % kWarpgroupWarps);
+    shared.work.prepare(params, preparer);
+  }
+}
+
+template <class P, int kKeyBlocks>
+void start_padded(const ForwardParams& params, const Launch& launch) {
+  const int blocks = params.teams.blocks();
+  const bool planned = params.workspace != nullptr;
+  if (planned) {
+    start<recurrence_kernel<P, kKeyBlocks, SummaryWork>>(
+        {blocks, kThreads, sizeof(RecurrenceShared<SummaryWork>), true}, launch, params);
+  }
+  start<recurrence_kernel<P, kKeyBlocks, MainWork>>(
+      {blocks, kThreads, sizeof(RecurrenceShared<MainWork>), planned}, launch, params);
+}
+
+template <class P>
+void start_recurrence(const ForwardParams& params, const Launch& launch) {
+  start_padded<P, 2 * kTileBlocks>(params, launch);
+}
+
+}  // namespace gdn::cuda::hopper

@@ -1,0 +1,7 @@
+#include "cuda/hopper/recurrence.cuh"
+
+namespace gdn::cuda::hopper {
+
+template void start_recurrence<Float16>(const ForwardParams& params, const Launch& launch);
+
+}  // namespace gdn::cuda::hopper

@@ -1,0 +1,34 @@
+// The running sum of the gate within each chunk: one warp for each chunk, two tokens for each lane.
+#include "cuda/portable/stage.cuh"
+
+namespace gdn::cuda::portable {
+namespace {
+
+constexpr int kWarps = 8;
+
+__global__ void __launch_bounds__(kWarps* kWarpSize) cumsum_kernel(const CumsumProblem p) {
+  const int number = blockIdx.x * kWarps + warp_id();
+  if (number >= p.shape.batch * p.shape.chunks() * p.shape.heads) return;
+  const Chunk chunk(p.shape, number);
+  const float gates[2] = {chunk.scalar(p.g, lane_id()), chunk.scalar(p.g, kWarpSize + lane_id())};
+  float before = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = half * kWarpSize + lane_id();
+    const float sum = before + warp_running_sum(gates[half]);
+    if (token < chunk.tokens) {
+      const int64_t at = p.g_sum.offset(chunk.batch, chunk.first_token + token, chunk.head);
+      static_cast<float*>(p.g_sum.data)[at] = sum;
+    }
+    before = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+  }
+}
+
+}  // namespace
+
+void run(const CumsumProblem& problem, const Launch& launch) {
+  const Grid grid{ceil_div(count_chunks(problem.shape), kWarps), kWarps * kWarpSize};
+  start<cumsum_kernel>(grid, launch, problem);
+}
+
+}  // namespace gdn::cuda::portable

@@ -1,0 +1,95 @@
+// A matrix of rounded operands in shared memory.
+#pragma once
+
+#include "cuda/portable/global_matrix.cuh"
+
+namespace gdn::cuda::portable {
+
+// Blocks are named by their first row and column.
+template <class P, int kRows, int kColumns>
+struct alignas(16) SharedTile {
+  // Sixteen bytes of padding put eight consecutive rows in different banks.
+  uint16_t plane[P::kPlanes][kRows][kColumns + 8];
+
+  __device__ __forceinline__ Left<P> left(int row, int column) const {
+    return load<Left<P>, false>(row, column, quarters_down());
+  }
+  __device__ __forceinline__ Left<P> left_transposed(int row, int column) const {
+    return load<Left<P>, true>(row, column, quarters_across());
+  }
+  __device__ __forceinline__ Right<P> right(int row, int column) const {
+    return load<Right<P>, true>(row, column, quarters_down());
+  }
+  __device__ __forceinline__ Right<P> right_transposed(int row, int column) const {
+    return load<Right<P>, false>(row, column, quarters_across());
+  }
+
+  __device__ __forceinline__ void store(int row, int column, const Block& block) {
+    const Left<P> rounded = to_left<P>(block);
+#pragma unroll
+    for (int p = 0; p < P::kPlanes; ++p) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint16_t* pair = &plane[p][row + row_of(2 * i)][column + column_of(2 * i)];
+        *reinterpret_cast<uint32_t*>(pair) = rounded.plane[p][i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(int row, int column, const Floats<kVector>& floats) {
+    const Rounded<P> first = round_pair<P>(floats.at[0], floats.at[1]);
+    const Rounded<P> second = round_pair<P>(floats.at[2], floats.at[3]);
+#pragma unroll
+    for (int p = 0; p < P::kPlanes; ++p) {
+      *reinterpret_cast<uint2*>(&plane[p][row][column]) = {first.plane[p], second.plane[p]};
+    }
+  }
+
+ private:
+  template <class Operand, bool kTranspose>
+  __device__ __forceinline__ Operand load(int row, int column, LanePlace place) const {
+    Operand operand;
+#pragma unroll
+    for (int p = 0; p < P::kPlanes; ++p) {
+      load_matrices<kTranspose>(operand.plane[p],
+                                shared_address(&plane[p][row + place.row][column + place.column]));
+    }
+    return operand;
+  }
+};
+
+// kRows x kColumns elements on their way from device memory to a tile, in the registers of
+// kThreads threads. All loads start in load(), and nothing waits for them until store().
+template <class Element, int kRows, int kColumns, int kThreads>
+class TileInFlight {
+  static constexpr int kThreadsInRow = kColumns / kVector;
+  static constexpr int kRowStep = kThreads / kThreadsInRow;
+  static_assert(kThreads % kThreadsInRow == 0 && kRows % kRowStep == 0);
+
+ public:
+  __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int first_column = 0) {
+#pragma unroll
+    for (int i = 0; i < kRows / kRowStep; ++i) {
+      raw_[i] = source.template load<kVector>(row(i), first_column + column());
+    }
+  }
+
+  template <class Tile>
+  __device__ __forceinline__ void store(const GlobalMatrix<Element>& source, Tile& tile,
+                                        int first_row = 0) const {
+#pragma unroll
+    for (int i = 0; i < kRows / kRowStep; ++i) {
+      tile.store(first_row + row(i), column(), source.widened(raw_[i]));
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int row(int i) {
+    return threadIdx.x % kThreads / kThreadsInRow + i * kRowStep;
+  }
+  __device__ __forceinline__ static int column() { return threadIdx.x % kThreadsInRow * kVector; }
+
+  typename GlobalMatrix<Element>::template Raw<kVector> raw_[kRows / kRowStep];
+};
+
+}  // namespace gdn::cuda::portable
