@@ -10,7 +10,8 @@ add_library(gdn_hopper OBJECT
   hopper/forward.cu
   hopper/plan.cu
   hopper/recurrence_bfloat16.cu
-  hopper/recurrence_float16.cu)
+  hopper/recurrence_float16.cu
+  hopper/tensor_maps.cu)
 set_target_properties(gdn_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 add_library(gdn_cuda STATIC

@@ -19,8 +19,6 @@ inline constexpr int kBlock = 16;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
-
 // The shuffle tells the compiler that the value is the same in every lane.
 __device__ __forceinline__ int warp_id() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
@@ -29,6 +27,15 @@ __device__ __forceinline__ int warp_id() {
 // The place in its block of this lane's element x[i].
 __device__ __forceinline__ int row_of(int i) { return lane_id() / 4 + (i & 2) * 4; }
 __device__ __forceinline__ int column_of(int i) { return lane_id() % 4 * 2 + (i & 1) + (i & 4) * 2; }
+
+// Written so that the answer for the two quarters off the diagonal is known at compile time.
+__device__ __forceinline__ bool below_diagonal(int i) {
+  return i / 2 == 1 || (i / 2 != 2 && column_of(i % 2) < row_of(0));
+}
+__device__ __forceinline__ bool above_diagonal(int i) {
+  return i / 2 == 2 || (i / 2 != 1 && column_of(i % 2) > row_of(0));
+}
+__device__ __forceinline__ bool on_diagonal(int i) { return !below_diagonal(i) && !above_diagonal(i); }
 
 struct Block {
   float x[8];
@@ -56,6 +63,10 @@ struct AlongRows {
   __device__ __forceinline__ AlongRows(Value upper, Value lower) : at{upper, lower} {}
   __device__ __forceinline__ Value operator[](int i) const { return at[i / 2 % 2]; }
 
+  __device__ __forceinline__ AlongRows operator*(const AlongRows& other) const {
+    return {at[0] * other.at[0], at[1] * other.at[1]};
+  }
+
   __device__ __forceinline__ void store(Value* vector) const {
     if (column_of(0) != 0) return;
     vector[row_of(0)] = at[0];
@@ -81,8 +92,12 @@ __device__ __forceinline__ Block scaled_columns(const Block& block, const float*
   return make_block([&](int i) { return block.x[i] * factor[i]; });
 }
 
+__device__ __forceinline__ Block scaled_rows(const Block& block, const AlongRows<float>& factor) {
+  return make_block([&](int i) { return block.x[i] * factor[i]; });
+}
+
 __device__ __forceinline__ Block lower_triangle(const Block& block) {
-  return make_block([&](int i) { return column_of(i) <= row_of(i) ? block.x[i] : 0.0F; });
+  return make_block([&](int i) { return above_diagonal(i) ? 0.0F : block.x[i]; });
 }
 
 // The block's diagonal, along its rows.
@@ -221,11 +236,37 @@ __device__ __forceinline__ void multiply_add(Block& sum, const Left<P>& a, const
   multiply_add_planes(sum, a, 0, b, 0);
 }
 
+// sums[i] += a right(i), for i from `first` on. Going plane by plane keeps the instructions that
+// wait for each other apart.
+template <class P, int N, class Function>
+__device__ __forceinline__ void multiply_add_row(Block (&sums)[N], const Left<P>& a, Function right,
+                                                 int first = 0) {
+  Right<P> b[N];
+#pragma unroll
+  for (int i = first; i < N; ++i) b[i] = right(i);
+#pragma unroll
+  for (int part = 2 * (P::kPlanes - 1); part >= 0; --part) {
+#pragma unroll
+    for (int i = first; i < N; ++i) multiply_add_planes(sums[i], a, part / 2, b[i], part % 2);
+  }
+}
+
 template <class P>
 __device__ __forceinline__ Block multiply(const Left<P>& a, const Right<P>& b) {
   Block product{};
   multiply_add(product, a, b);
   return product;
+}
+
+template <class Value, int N>
+__device__ __forceinline__ void pin(Value (&values)[N]);
+__device__ __forceinline__ void pin(Block& block) { pin(block.x); }
+template <class P>
+__device__ __forceinline__ void pin(Left<P>& left) { pin(left.plane); }
+template <class Value, int N>
+__device__ __forceinline__ void pin(Value (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
 // Where in a 16 x 16 block this lane points ldmatrix or stmatrix, for each order of the quarters.

@@ -15,54 +15,64 @@ struct RawGates {
   bool real = false;  // a token past the sequence's end leaves the state alone
 };
 
-struct Gates {
-  float log2_decay;
-  float beta;
-};
+// log(1 + exp(x)) within 4 parts in a million.
+__device__ __forceinline__ float softplus(float x) {
+  const float e = fast_exp2(-kLog2E * fabsf(x));
+  const float series = e * (1 + e * (-1 / 2.F + e * (1 / 3.F + e * (-1 / 4.F + e * (1 / 5.F)))));
+  return (x < 0 ? 0 : x) + (e < 1 / 16.F ? series : __logf(1 + e));
+}
 
+// Tokens count from the start of the sequence.
 class GateReader {
  public:
-  __device__ __forceinline__ GateReader(const ForwardProblem& p, int head) : p_(p), head_(head) {
-    if (p.a_log.present()) rate_ = -expf(load_float(p.a_log, p.a_log.offset(head)));
-    if (p.dt_bias.present()) bias_ = load_float(p.dt_bias, p.dt_bias.offset(head));
+  GateReader() = default;
+  __device__ __forceinline__ GateReader(const ForwardProblem& p, const Span& span, int head)
+      : g_(element_address(p.g, p.g.offset(span.batch, span.begin, head))),
+        beta_(element_address(p.beta, p.beta.offset(span.batch, span.begin, head))),
+        length_(span.length),
+        a_log_(p.a_log.present() ? load_bits(p.a_log, p.a_log.offset(head)) : 0),
+        bias_(p.dt_bias.present() ? load_bits(p.dt_bias, p.dt_bias.offset(head)) : 0) {}
+
+  __device__ __forceinline__ RawGates load(const ForwardProblem& p, int token) const {
+    const bool real = token < length_;
+    return {load_bits_if(g_at(p, token), p.g.dtype, real && p.g.present()),
+            load_bits_if(beta_at(p, token), p.beta.dtype, real), real};
   }
 
-  // `token` counts from the start of the sequence.
-  __device__ __forceinline__ RawGates load(const Span& span, int token) const {
-    RawGates raw;
-    raw.real = token < span.length;
-    if (raw.real) {
-      const int at = span.begin + token;
-      if (p_.g.present()) raw.g = load_bits(p_.g, p_.g.offset(span.batch, at, head_));
-      raw.beta = load_bits(p_.beta, p_.beta.offset(span.batch, at, head_));
+  __device__ __forceinline__ void prefetch(const ForwardProblem& p, int token) const {
+    if (token >= length_) return;
+    if (p.g.present()) prefetch_to_l2(g_at(p, token));
+    prefetch_to_l2(beta_at(p, token));
+  }
+
+  __device__ __forceinline__ float log2_decay(const ForwardProblem& p, const RawGates& raw) const {
+    float g = widen(raw.g, p.g.dtype);
+    if (p.a_log.present()) {
+      const float rate = fast_exp2(kLog2E * widen(a_log_, p.a_log.dtype));
+      g = -rate * softplus(g + widen(bias_, p.dt_bias.dtype));
     }
-    return raw;
+    return raw.real ? kLog2E * (g < kLowestGate ? kLowestGate : g) : 0;
   }
 
-  __device__ __forceinline__ void prefetch(const Span& span, int token) const {
-    if (token >= span.length) return;
-    const int at = span.begin + token;
-    if (p_.g.present()) prefetch_element(p_.g, p_.g.offset(span.batch, at, head_));
-    prefetch_element(p_.beta, p_.beta.offset(span.batch, at, head_));
-  }
-
-  __device__ __forceinline__ Gates activate(const RawGates& raw) const {
-    float g = widen(raw.g, p_.g.dtype);
-    float beta = widen(raw.beta, p_.beta.dtype);
-    if (p_.a_log.present()) {
-      g += bias_;
-      g = rate_ * (g > kSoftplusLinearAbove ? g : log1pf(expf(g)));
-    }
-    if (p_.beta_sigmoid) beta = __fdividef(p_.beta_factor, 1.0F + fast_exp2(-kLog2E * beta));
-    if (g < kLowestGate) g = kLowestGate;
-    return raw.real ? Gates{g * kLog2E, beta} : Gates{0, 0};
+  __device__ __forceinline__ static float beta(const ForwardProblem& p, const RawGates& raw) {
+    float beta = widen(raw.beta, p.beta.dtype);
+    if (p.beta_sigmoid) beta = __fdividef(p.beta_factor, 1.0F + fast_exp2(-kLog2E * beta));
+    return raw.real ? beta : 0;
   }
 
  private:
-  const ForwardProblem& p_;
-  int head_;
-  float rate_ = 0;
-  float bias_ = 0;
+  __device__ __forceinline__ const char* g_at(const ForwardProblem& p, int token) const {
+    return g_ + static_cast<uint32_t>(token) * (p.g.stride[1] * size_of(p.g.dtype));
+  }
+  __device__ __forceinline__ const char* beta_at(const ForwardProblem& p, int token) const {
+    return beta_ + static_cast<uint32_t>(token) * (p.beta.stride[1] * size_of(p.beta.dtype));
+  }
+
+  const char* g_;
+  const char* beta_;
+  int length_;
+  uint32_t a_log_;
+  uint32_t bias_;
 };
 
 // What L2 normalisation multiplies rows by, from their squared lengths. A zero row stays zero

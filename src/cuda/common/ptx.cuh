@@ -20,6 +20,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Volatile, or every address made from it is hoisted out of the loops and holds a register.
+__device__ __forceinline__ int lane_id() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane & 31;
+}
+
 // c (16 x 8) += a (16 x 16) b (16 x 8)
 template <class Element>
 __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -28,6 +35,22 @@ __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<Element, __half>) {
+    GDN_MMA("f16");
+  } else {
+    GDN_MMA("bf16");
+  }
+#undef GDN_MMA
+}
+
+// c (16 x 8) += a (16 x 8) b (8 x 8)
+template <class Element>
+__device__ __forceinline__ void mma_half_depth(float* c, uint32_t a0, uint32_t a1, uint32_t b) {
+#define GDN_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type           \
+      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"       \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                 \
+      : "r"(a0), "r"(a1), "r"(b))
   if constexpr (std::is_same_v<Element, __half>) {
     GDN_MMA("f16");
   } else {
@@ -58,7 +81,64 @@ __device__ __forceinline__ uint32_t transpose_matrix(uint32_t fragment) {
   return result;
 }
 
-// Starts a copy of 16 bytes to shared memory, or of 16 zeros if the source is not `valid`.
+// base + index step, as one instruction that the compiler cannot take apart and hoist.
+__device__ __forceinline__ char* stepped(char* base, int index, int step) {
+  char* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(step), "r"(index), "l"(base));
+  return result;
+}
+
+// N words from device memory, or zeros if the source is not `valid`. Written in C++, this becomes a
+// branch for each load.
+template <int N>
+__device__ __forceinline__ void load_if(uint32_t (&w)[N], const void* source, bool valid) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) w[i] = 0;
+  if constexpr (N == 1) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b32 %0, [%1];\n}"
+                 : "+r"(w[0])
+                 : "l"(source), "r"(int{valid}));
+  } else if constexpr (N == 2) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p ld.global.v2.b32 {%0, %1}, [%2];\n}"
+                 : "+r"(w[0]), "+r"(w[1])
+                 : "l"(source), "r"(int{valid}));
+  } else {
+    static_assert(N == 4);
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+        : "l"(source), "r"(int{valid}));
+  }
+}
+
+template <int N>
+__device__ __forceinline__ void store_if(void* target, const uint32_t (&w)[N], bool valid) {
+  if constexpr (N == 1) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.b32 [%0], %2;\n}" ::"l"(target),
+                 "r"(int{valid}), "r"(w[0]));
+  } else if constexpr (N == 2) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.v2.b32 [%0], {%2, %3};\n}" ::"l"(target),
+                 "r"(int{valid}), "r"(w[0]), "r"(w[1]));
+  } else {
+    static_assert(N == 4);
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.v4.b32 [%0], {%2, %3, %4, %5};\n}" ::"l"(target),
+        "r"(int{valid}), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  }
+}
+
+// One element of four bytes or of two. With opposite predicates, neither load waits for the other.
+__device__ __forceinline__ uint32_t load_word_or_half(const void* source, bool word) {
+  uint32_t bits = 0;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"
+      "@p ld.global.b32 %0, [%1];\n@!p ld.global.u16 %0, [%1];\n}"
+      : "+r"(bits)
+      : "l"(source), "r"(int{word}));
+  return bits;
+}
+
+// Starts a copy of 16 bytes to shared memory; a source that is not `valid` is not read, and gives zeros.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(valid ? 16 : 0)
@@ -86,6 +166,10 @@ __device__ __forceinline__ void barrier_sync(int id, int threads) {
 __device__ __forceinline__ void barrier_arrive(int id, int threads) {
   asm volatile("barrier.arrive.aligned %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+
+// The compiler must have the value in a register here, and may assume nothing of it afterwards.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // 2^x within 2 ulp in one instruction; results below 2^-126 are zero.
 __device__ __forceinline__ float fast_exp2(float x) {

@@ -6,20 +6,27 @@
 
 namespace gdn::cuda {
 
+template <int Rank>
+__device__ __forceinline__ char* element_address(const View<Rank>& view, int64_t offset) {
+  return static_cast<char*>(view.data) + offset * size_of(view.dtype);
+}
+
+static __device__ const uint32_t kZeroInMemory = 0;
+
 // Loading and widening are separate, so that a thread need not wait for a load until it widens.
-__device__ __forceinline__ uint32_t load_bits(const void* data, DType dtype, int64_t offset) {
-  if (dtype == DType::kFloat32) return static_cast<const uint32_t*>(data)[offset];
-  return static_cast<const uint16_t*>(data)[offset];
+__device__ __forceinline__ uint32_t load_bits_if(const void* address, DType dtype, bool valid) {
+  return load_word_or_half(valid ? address : &kZeroInMemory, dtype == DType::kFloat32);
 }
 
 __device__ __forceinline__ float widen(uint32_t bits, DType dtype) {
-  if (dtype == DType::kFloat16) return unpack<__half>(bits).x;
-  return __uint_as_float(dtype == DType::kFloat32 ? bits : bits << 16);
+  const float half = unpack<__half>(bits).x;
+  const float other = __uint_as_float(bits << (dtype == DType::kFloat32 ? 0 : 16));
+  return dtype == DType::kFloat16 ? half : other;
 }
 
 template <int Rank>
 __device__ __forceinline__ uint32_t load_bits(const View<Rank>& view, int64_t offset) {
-  return load_bits(view.data, view.dtype, offset);
+  return load_bits_if(element_address(view, offset), view.dtype, true);
 }
 
 template <int Rank>
@@ -27,18 +34,13 @@ __device__ __forceinline__ float load_float(const View<Rank>& view, int64_t offs
   return widen(load_bits(view, offset), view.dtype);
 }
 
-template <int Rank>
-__device__ __forceinline__ void prefetch_element(const View<Rank>& view, int64_t offset) {
-  prefetch_to_l2(static_cast<const char*>(view.data) + offset * size_of(view.dtype));
-}
-
-__device__ __forceinline__ void store_float(void* data, DType dtype, int64_t offset, float value) {
+__device__ __forceinline__ void store_float(void* address, DType dtype, float value) {
   if (dtype == DType::kFloat32) {
-    static_cast<float*>(data)[offset] = value;
+    *static_cast<float*>(address) = value;
   } else {
     const uint32_t bits =
         dtype == DType::kFloat16 ? pack<__half>(value, 0) : pack<__nv_bfloat16>(value, 0);
-    static_cast<uint16_t*>(data)[offset] = static_cast<uint16_t>(bits);
+    *static_cast<uint16_t*>(address) = static_cast<uint16_t>(bits);
   }
 }
 

@@ -12,13 +12,30 @@ namespace gdn::cuda::hopper {
 template <class P, int kKeyBlocks>
 class Carrier {
  public:
-  __device__ __forceinline__ Carrier(const ForwardProblem& p, Stage* stages, int warp)
-      : p_(p), stages_(stages), warp_(warp) {}
-
-  __device__ __forceinline__ void begin(const Task& task) {
+  __device__ __forceinline__ Carrier(Stage* stages, int warp) : stages_(stages), warp_(warp) {
     state_.clear();
-    if (task.start == Task::kInitialState) state_.load(p_, place(task));
-    if (task.start == Task::kIdentity) add_to_diagonal(1.0F);
+  }
+
+  __device__ __forceinline__ void start_from_zero() { state_.clear(); }
+
+  __device__ __forceinline__ void start_from_identity() {
+    state_.clear();
+    add_to_diagonal(1.0F);
+  }
+
+  // Leaves the state in the stage, and takes the one that is there if it is `incoming`.
+  __device__ __forceinline__ void exchange_states(bool keys_inner, bool incoming) {
+    Stage& stage = stages_[cursor_.index()];
+    stage.loaded.wait(cursor_.parity());
+    if (keys_inner) {
+      swap_with<true>(stage.state());
+    } else {
+      swap_with<false>(stage.state());
+    }
+    state_.shift = 0;
+    if (!incoming) state_.clear();
+    publish_to_async_units();
+    leave_without_products(stage);
   }
 
   // Z = decay Z + Z M + N. Both factors of the product are brought to float16's range first.
@@ -26,36 +43,39 @@ class Carrier {
     Stage& stage = stages_[cursor_.index()];
     stage.loaded.wait(cursor_.parity());
     const Summary::Scales& scales = stage.scales;
-    float m_scale = scales.m[0];
-#pragma unroll
-    for (int j = 1; j < kKeyBlocks; ++j) m_scale = fmaxf(m_scale, scales.m[j]);
+    const float row_scale = scales.m[lane_id() % kKeyBlocks];
+    const float m_scale = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(row_scale)));
     const float z_scale = magnitude();
-    Left<Float16> z[kKeyBlocks];
+    const float factor = row_scale * inverse_power(m_scale) * inverse_power(z_scale);
+    const float scale = m_scale * z_scale;
+    Left<Float16> z[2][kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      z[j] = to_left<Float16>(
-          scaled(state_.z[j], scales.m[j] * inverse_power(m_scale) * inverse_power(z_scale)));
+      z[j / kTileBlocks][j % kTileBlocks] = to_left<Float16>(scaled(state_.z[j], __shfl_sync(kAllLanes, factor, j)));
     }
     Block product[kKeyBlocks];
     hand_over(z);
-    start_times<false>(product, z, stage.summary_m());
+    start_times<false>(product, z[0], stage.summary_m());
     wgmma_commit();
-    finish<0>(product, z);
+    start_times<true>(product, z[1], stage.summary_m() + kKeyTiles);
+    wgmma_commit();
+    finish<1>(z[0]);  // which frees the registers to read N
 
     const Tile* n = stage.summary_n() + half() * kKeyTiles;
     const float decay = scales.decay;
     const float n_scale = scales.n[warp_];
-    const float product_scale = m_scale * z_scale;
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
       const Block added = to_block(n[j / kTileBlocks].left<Float16>(row(), j % kTileBlocks));
-      state_.z[j] = make_block([&](int e) {
-        return decay * state_.z[j].x[e] + product_scale * product[j].x[e] + n_scale * added.x[e];
-      });
+      state_.z[j] = make_block([&](int e) { return decay * state_.z[j].x[e] + n_scale * added.x[e]; });
     }
-    stage.t_ready.wait(cursor_.parity());
-    stage.p_ready.wait(cursor_.parity());
-    leave(stage);
+    pin(state_.z);
+    finish<0>(product, z[1]);
+    leave_without_products(stage);
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      state_.z[j] = make_block([&](int e) { return state_.z[j].x[e] + scale * product[j].x[e]; });
+    }
   }
 
   // One chunk. Returns its decay.
@@ -140,24 +160,23 @@ class Carrier {
     return decay;
   }
 
-  __device__ __forceinline__ void store_final_state(const Task& task) {
-    state_.store(p_, place(task));
-  }
-
   // Stores the state as a summary's M or N. `decay` is the product of the chunks' decays.
   __device__ __forceinline__ void store_summary(Summary& summary, bool is_m, float decay) {
     if (is_m) add_to_diagonal(-decay * state_.scale());
     const float scale = magnitude();
-    Tile* tiles = (is_m ? summary.m : summary.n) + half() * kKeyTiles;
+    // Runs without outputs have no queries, so their tiles can put the rows in order.
+    Tile* ordered = stages_[half()].q;
+    __syncwarp();
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      const Left<Float16> block = to_left<Float16>(scaled(state_.z[j], inverse_power(scale)));
+      ordered[j / kTileBlocks].store(row(), j % kTileBlocks, to_left<Float16>(scaled(state_.z[j], inverse_power(scale))));
+    }
+    __syncwarp();
+    Tile* tiles = (is_m ? summary.m : summary.n) + half() * kKeyTiles;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        uint4& piece = tiles[j / kTileBlocks].piece_at(row() * kBlock + row_of(2 * i),
-                                                       j % kTileBlocks * kBlock + i / 2 * 8);
-        reinterpret_cast<uint32_t*>(&piece)[lane_id() % 4] = block.plane[0][i];
-      }
+    for (int i = 0; i < 4 * kKeyTiles; ++i) {
+      const int at = row() * kBlock + i % 4 * 4 + lane_id() / 8;
+      tiles[i / 4].piece[at][lane_id() % 8] = ordered[i / 4].piece[at][lane_id() % 8];
     }
     if (lane_id() == 0) {
       (is_m ? summary.scales.m : summary.scales.n)[warp_] = scale * state_.unscale();
@@ -171,8 +190,29 @@ class Carrier {
   __device__ __forceinline__ int half() const { return warp_ / kWarpgroupWarps; }
   __device__ __forceinline__ int row() const { return warp_ % kWarpgroupWarps; }
 
-  __device__ __forceinline__ StatePlace place(const Task& task) const {
-    return {task.sequence, task.unit.head, task.unit.first_value + warp_ * kBlock};
+  template <bool kKeysInner>
+  __device__ __forceinline__ void swap_with(StateImage& image) {
+    const int first_value = warp_ * kBlock + row_of(0);
+    const int first_key = column_of(0);
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      const auto element = [&](int e) -> float& {
+        const int value = first_value + (e & 2) * 4;
+        const int key = first_key + j * kBlock + e % 2 + e / 4 * 8;
+        return kKeysInner ? image.at(value, key) : image.at(key, value);
+      };
+      const Block taken = make_block(element);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) element(e) = state_.z[j].x[e] * state_.unscale();
+      state_.z[j] = taken;
+    }
+  }
+
+  // Every step passes every barrier, so that their phases stay together.
+  __device__ __forceinline__ void leave_without_products(Stage& stage) {
+    stage.t_ready.wait(cursor_.parity());
+    stage.p_ready.wait(cursor_.parity());
+    leave(stage);
   }
 
   __device__ __forceinline__ void leave(Stage& stage) {
@@ -193,11 +233,10 @@ class Carrier {
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
       const float added = j == warp_ ? value : 0.0F;
-      state_.z[j] = make_block([&](int e) { return state_.z[j].x[e] + (row_of(e) == column_of(e) ? added : 0.0F); });
+      state_.z[j] = make_block([&](int e) { return state_.z[j].x[e] + (on_diagonal(e) ? added : 0.0F); });
     }
   }
 
-  const ForwardProblem& p_;
   Stage* stages_;
   int warp_;
   Cursor cursor_;

@@ -11,7 +11,7 @@ namespace gdn::cuda::hopper {
 class Pieces {
  public:
   // Called by the whole block.
-  __device__ __forceinline__ void divide(const ForwardParams& params) {
+  __device__ __forceinline__ void plan(const ForwardParams& params) {
     const Teams& teams = params.teams;
     const int index = threadIdx.x;
     if (index < kListed) list_window(params, index);
@@ -25,7 +25,8 @@ class Pieces {
     if (warp_id() == 0) number_pieces();
     __syncthreads();
     if (index == 0) {
-      const int mine = blockIdx.x % teams.size * teams.count + blockIdx.x / teams.size;
+      const auto [team, member] = teams.size.divide(blockIdx.x);
+      const int mine = member * teams.count + team;
       int first = mine;
       while (entries_[first].linked) --first;
       params.workspace->folds[blockIdx.x] = {first_piece_[first], first_piece_[mine + 1],
@@ -45,10 +46,11 @@ class Pieces {
     const Entry& entry = entries_[index];
     const int part = piece - first_piece_[index];
     const int parts = first_piece_[index + 1] - first_piece_[index];
+    const Divisor::Result length = divide(entry.chunks, parts);
     const auto boundary = [&](int at) {
-      return entry.first_chunk + at * (entry.chunks / parts) + min(at, entry.chunks % parts);
+      return entry.first_chunk + at * length.quotient + min(at, length.remainder);
     };
-    Task task = chain_task(params, entry.chain, index / params.teams.count);
+    Task task = chain_task(params, entry.chain, entry.member);
     task.start = is_m ? Task::kIdentity : Task::kZero;
     task.first_chunk = boundary(part);
     task.first_output_chunk = task.end_chunk = boundary(part + 1);
@@ -61,25 +63,31 @@ class Pieces {
   static constexpr int kCandidates = kThreads / kWarpSize;
   // In chunks of a summary run.
   static constexpr float kPieceCost = 2.0F;
-  static constexpr float kFoldCost = 0.7F;
+  static constexpr float kFoldCost = 0.6F;
+
+  // About ceil(chunks / length). Any count is valid, as long as every block finds the same.
+  __device__ __forceinline__ static int count_pieces(int chunks, int length) {
+    return chunks == 0 ? 0 : 1 + static_cast<int>(__fdividef(chunks - 0.5F, length));
+  }
 
   struct Entry {
     int chain;
     int first_chunk;
-    int chunks;  // zero if nobody needs its summary
-    bool linked;
+    int chunks : 26;  // zero if nobody needs its summary
+    int member : 4;
+    unsigned linked : 1;
   };
 
   __device__ __forceinline__ void list_window(const ForwardParams& params, int index) {
     const Teams& teams = params.teams;
     Entry entry{};
     if (index < teams.blocks()) {
-      const int team = index % teams.count;
-      const Window* window = params.workspace->windows + team * teams.size + index / teams.count;
+      const auto [member, team] = divide(index, teams.count);
+      const Window* window = params.workspace->windows + team * teams.size.value() + member;
       const Cut cut = params.workspace->cuts[team];
-      const bool followed = team + 1 < teams.count && window[teams.size].kind == Window::kLinked;
+      const bool followed = team + 1 < teams.count && window[teams.size.value()].kind == Window::kLinked;
       const bool needed = window->kind != Window::kReplayed || followed;
-      entry = {cut.chain, window->first_chunk, needed ? max(cut.chunk - window->first_chunk, 0) : 0,
+      entry = {cut.chain, window->first_chunk, needed ? max(cut.chunk - window->first_chunk, 0) : 0, member,
                window->kind == Window::kLinked};
     }
     entries_[index] = entry;
@@ -93,29 +101,29 @@ class Pieces {
 #pragma unroll
     for (int i = 0; i < kInLane; ++i) {
       const Entry& entry = entries_[i * kWarpSize + lane_id()];
-      longest = max(longest, entry.chunks);
+      longest = max(longest, int{entry.chunks});
       chunks += entry.chunks;
       runs += entry.chunks > 0 && !entry.linked;
     }
     longest = __reduce_max_sync(kAllLanes, longest);
     runs = max(__reduce_add_sync(kAllLanes, runs), 1);
     const int pairs = max(blocks / 2, 1);
-    const int even_share = ceil_div(__reduce_add_sync(kAllLanes, chunks), pairs);
+    const int even_share = count_pieces(__reduce_add_sync(kAllLanes, chunks), pairs);
 
     // Half of the candidates divide the longest window evenly; the rest lie just above the length
     // that would fill every pair of blocks once.
     const int warp = warp_id();
     const int step = warp / 2;
-    const int length = warp % 2 == 0 ? ceil_div(longest, step + 1)
+    const int length = warp % 2 == 0 ? count_pieces(longest, step + 1)
                                      : min(even_share + ceil_div(even_share * step, 12), longest);
     int pieces = 0;
 #pragma unroll
-    for (int i = 0; i < kInLane; ++i) pieces += ceil_div(entries_[i * kWarpSize + lane_id()].chunks, length);
+    for (int i = 0; i < kInLane; ++i) pieces += count_pieces(entries_[i * kWarpSize + lane_id()].chunks, length);
     pieces = __reduce_add_sync(kAllLanes, pieces);
     if (lane_id() == 0) {
       lengths_[warp] = length;
       prices_[warp] = pieces > kMaxSummaries ? INFINITY
-                                             : ceil_div(pieces, pairs) * (length + kPieceCost) +
+                                             : count_pieces(pieces, pairs) * (length + kPieceCost) +
                                                    __fdividef(kFoldCost * pieces, runs);
     }
   }
@@ -128,7 +136,7 @@ class Pieces {
     int mine = 0;
 #pragma unroll
     for (int i = 0; i < kInLane; ++i) {
-      counts[i] = ceil_div(entries_[lane_id() * kInLane + i].chunks, length);
+      counts[i] = count_pieces(entries_[lane_id() * kInLane + i].chunks, length);
       mine += counts[i];
     }
     int first = warp_running_sum(mine) - mine;

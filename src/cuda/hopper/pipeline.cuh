@@ -19,7 +19,8 @@
 //   done      the carriers' warps                      preparer    the whole stage; v holds O
 //
 // The copier is one thread of the preparer. It also stores the O that it finds in a done stage.
-// A step may instead bring a Summary, which takes the place of the first eight tiles.
+// Two other kinds of step use the first eight tiles as a whole. One brings a Summary. The other
+// comes between tasks: it brings an initial state and takes a final one away.
 #pragma once
 
 #include "cuda/hopper/params.hpp"
@@ -47,29 +48,43 @@ struct Box {
   }
 };
 
+// A unit's float32 state as TMA lays it out: four boxes of 128 rows, swizzled like tiles.
+struct StateImage {
+  float box[kUnitValues / kStateBoxWidth][kUnitValues][kStateBoxWidth];
+
+  __device__ __forceinline__ float& at(unsigned outer, unsigned inner) {
+    return box[inner / kStateBoxWidth][outer][inner % kStateBoxWidth ^ outer % 8 * 4];
+  }
+};
+
+// What a stage holds for device memory once the carriers are done with it.
+enum class Outgoing { kNothing, kOutput, kState };
+
 struct alignas(1024) Stage {
   Tile k[2], q[2], v[2], t, p;
-  Tile scratch;  // -L below the diagonal blocks, and their inverses
+  Tile scratch;  // for the inverse
 
   float gate_sum[kChunk];  // c, base 2
   float beta[kChunk];
-  float key_norm[kChunk];  // r
-  float read[kChunk];      // r exp(c)
+  float to_block_end[kChunk];  // exp(c - c_j), for the c of the last token in j's block
+  float key_columns[kChunk];  // r to_block_end
+  float read[kChunk];      // r exp(c); r alone while T is being formed
   float query[kChunk];     // scale p exp(c)
   float write[kChunk];     // exp(c_last - c)
   Summary::Scales scales;
   float decay;  // exp(c_last)
 
-  bool has_output;
-  Coordinates output;
+  Outgoing outgoing;
+  Coordinates destination;
 
   Barrier loaded, t_ready, p_ready, done;
 
+  __device__ __forceinline__ StateImage& state() { return *reinterpret_cast<StateImage*>(k); }
   __device__ __forceinline__ Tile* summary_m() { return k; }
   __device__ __forceinline__ Tile* summary_n() { return v; }
 };
 
-// One unit's consecutive steps: some summaries, then some chunks.
+// One unit's consecutive steps: an exchange of states, some summaries, then some chunks.
 struct Task {
   enum Start { kZero, kInitialState, kIdentity };
 
@@ -82,11 +97,23 @@ struct Task {
   int first_chunk;
   int first_output_chunk;
   int end_chunk;
+
+  // Whose final state the carriers still hold from the task before, if anyone's.
+  struct Finished {
+    bool exists;
+    int sequence;
+    int head;
+    int first_value;
+  } finished;
+
+  __device__ __forceinline__ bool exchanges_states() const { return start == kInitialState || finished.exists; }
 };
 
 // Registers are too scarce to hold a task, so each warp keeps its own in shared memory.
 class TaskSlots {
  public:
+  __device__ __forceinline__ const Task& held() const { return slots_[warp_id()]; }
+
   __device__ __forceinline__ const Task& hold(const Task& task) {
     Task& slot = slots_[warp_id()];
     __syncwarp();
@@ -103,10 +130,11 @@ class TaskSlots {
 __device__ __forceinline__ Task chain_task(const ForwardParams& params, int chain, int member) {
   const Teams& teams = params.teams;
   Task task{};
-  task.sequence = chain / teams.chains_in_sequence;
-  task.unit = teams.unit(params.problem, chain % teams.chains_in_sequence, member);
+  const auto [sequence, track] = teams.chains_in_sequence.divide(chain);
+  task.sequence = sequence;
+  task.unit = teams.unit(params.problem, track, member);
   task.span = span_of(params.problem, task.sequence);
-  task.start = Task::kInitialState;
+  task.start = params.problem.initial_state.present() ? Task::kInitialState : Task::kZero;
   task.end_chunk = ceil_div(task.span.length, kChunk);
   return task;
 }

@@ -1,10 +1,47 @@
 // The warpgroups that load chunks and form T and P; see pipeline.cuh. Warp w has block row w.
+//
+// How soon T is ready limits the whole pipeline, so each row has its own straight-line code.
 #pragma once
 
 #include "cuda/common/inverse.cuh"
-#include "cuda/hopper/loader.cuh"
+#include "cuda/hopper/copier.cuh"
+#include "cuda/hopper/gate_warp.cuh"
 
 namespace gdn::cuda::hopper {
+
+// One block row of G, times a factor for each row.
+//
+// Left of the diagonal, G_ij = exp(c_i - e) exp(e - c_j), where e is c at the end of j's block.
+// Neither part exceeds one, and a block then needs two exponentials in each lane instead of eight.
+class DecayRow {
+ public:
+  __device__ __forceinline__ DecayRow(const Stage& stage, int row)
+      : stage_(stage), gate_sum_(stage.gate_sum + row * kBlock) {}
+
+  // factor exp(c)
+  __device__ __forceinline__ AlongRows<float> from_start(const AlongRows<float>& factor) const {
+    return {factor.at[0] * fast_exp2(gate_sum_.at[0]), factor.at[1] * fast_exp2(gate_sum_.at[1])};
+  }
+
+  // `columns` is to_block_end, or that times a factor for each column.
+  __device__ __forceinline__ Block left_of_diagonal(const Block& block, int j, const AlongRows<float>& factor,
+                                                    const float* columns) const {
+    const float end = stage_.gate_sum[(j + 1) * kBlock - 1];
+    const AlongRows<float> later(fast_exp2(gate_sum_.at[0] - end), fast_exp2(gate_sum_.at[1] - end));
+    return scaled_columns(scaled_rows(block, factor * later), columns + j * kBlock);
+  }
+
+  // Entries above the diagonal are left for the caller to drop.
+  __device__ __forceinline__ Block on_diagonal(const Block& block, int j,
+                                               const AlongRows<float>& factor) const {
+    const AlongColumns<float> earlier(stage_.gate_sum + j * kBlock);
+    return make_block([&](int e) { return block.x[e] * factor[e] * fast_exp2(gate_sum_[e] - earlier[e]); });
+  }
+
+ private:
+  const Stage& stage_;
+  AlongRows<float> gate_sum_;
+};
 
 // Without kOutputs, no task has summaries or output chunks.
 template <class P, int kKeyBlocks, bool kOutputs>
@@ -12,128 +49,165 @@ class Preparer {
   using Q = InversePrecision<P>;
 
  public:
-  __device__ __forceinline__ Preparer(const ForwardParams& params, Stage* stages, int which, int warp)
+  __device__ __forceinline__ Preparer(const ForwardParams& params, Stage* stages, GateWarp* gates,
+                                      int which, int warp)
       : params_(params),
         p_(params.problem),
         stages_(stages),
         which_(which),
         warp_(warp),
-        loader_(params, warp, barrier()) {}
+        gates_(gates[which]),
+        copier_(params, warp, own_barrier()) {}
 
   __device__ __forceinline__ void run(const Task& task) {
-    for (int index = task.first_summary; kOutputs && index < task.end_summary; ++index, cursor_.advance()) {
-      if (cursor_.preparer() != which_) continue;
-      Stage& stage = stages_[cursor_.index()];
-      loader_.load_summary(stage, cursor_.parity(), params_.workspace->summaries[index]);
-      arrive_as_warp(stage.t_ready);
-      arrive_as_warp(stage.p_ready);
-    }
-    for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk, cursor_.advance()) {
-      if (cursor_.preparer() != which_) continue;
-      Stage& stage = stages_[cursor_.index()];
-      loader_.load_chunk(stage, cursor_.parity(), task, chunk);
-      form_t(stage);
-      publish_to_async_units();
-      arrive_as_warp(stage.t_ready);
-      if (kOutputs && chunk >= task.first_output_chunk) {
-        form_p(stage);
-        publish_to_async_units();
+    if constexpr (kOutputs) {
+      if (task.exchanges_states()) {
+        step([&](Stage& stage) {
+          copier_.exchange_states(stage, task);
+          pass_on(stage);
+        });
       }
-      arrive_as_warp(stage.p_ready);
+      for (int index = task.first_summary; index < task.end_summary; ++index) {
+        step([&](Stage& stage) {
+          copier_.load_summary(stage, params_.workspace->summaries[index]);
+          pass_on(stage);
+        });
+      }
+    }
+    if (warp_ == kGateWarp) gates_.begin(p_, task);
+    for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
+      if (warp_ == kGateWarp && is_mine() && chunk < task.first_chunk + 2) {
+        gates_.park(p_, gates_.load(p_, chunk));
+      }
+      step([&](Stage& stage) { prepare(stage, task, chunk); });
     }
   }
 
-  // Stores the outputs that are still in the stages.
+  // Stores what is still in the stages.
   __device__ __forceinline__ void drain() {
-    for (int step = 0; step < kStages; ++step, cursor_.advance()) {
-      if (cursor_.preparer() == which_) loader_.flush(stages_[cursor_.index()], cursor_.parity());
-    }
+#pragma unroll 1
+    for (int i = 0; i < kStages; ++i) step([&](Stage& stage) { copier_.flush(stage); });
   }
 
  private:
-  __device__ __forceinline__ int barrier() const { return 1 + which_; }
+  __device__ __forceinline__ bool is_mine() const { return cursor_.preparer() == which_; }
 
-  __device__ __forceinline__ AlongRows<float> my_rows(const float* vector) const {
-    return AlongRows<float>(vector + warp_ * kBlock);
+  // If the next step is this preparer's, calls function(stage) once the stage is free.
+  template <class Function>
+  __device__ __forceinline__ void step(Function function) {
+    if (is_mine()) {
+      Stage& stage = stages_[cursor_.index()];
+      stage.done.wait(cursor_.parity() ^ 1);
+      function(stage);
+    }
+    cursor_.advance();
   }
 
-  // row[warp_], without the indexing that would move the row out of the registers.
-  __device__ __forceinline__ Block on_diagonal(const Block (&row)[kTileBlocks]) const {
-    return make_block([&](int e) {
-      const float x[] = {row[0].x[e], row[1].x[e], row[2].x[e], row[3].x[e]};
-      const float low = warp_ % 2 == 0 ? +x[0] : +x[1];
-      const float high = warp_ % 2 == 0 ? +x[2] : +x[3];
-      return warp_ < 2 ? low : high;
-    });
+  // The arrivals of a step that has nothing to compute.
+  __device__ __forceinline__ void pass_on(Stage& stage) const {
+    if (warp_ == kGateWarp) arrive_as_warp(stage.loaded);
+    arrive_as_warp(stage.t_ready);
+    arrive_as_warp(stage.p_ready);
   }
 
-  // Block j of this warp's row of a product, times G and a factor for each row.
-  __device__ __forceinline__ static Block decayed(const Block& product, const Stage& stage, int j,
-                                                  const AlongRows<float>& later,
-                                                  const AlongRows<float>& factor) {
-    const AlongColumns<float> earlier(stage.gate_sum + j * kBlock);
-    return make_block(
-        [&](int e) { return product.x[e] * factor[e] * fast_exp2(later[e] - earlier[e]); });
-  }
+  __device__ __forceinline__ void prepare(Stage& stage, const Task& task, int chunk) const {
+    copier_.load_keys(stage, task, chunk);
+    if (warp_ == kGateWarp) {
+      gates_.fill(stage);
+      arrive_as_warp(stage.loaded);
+    }
+    stage.loaded.wait(cursor_.parity());
 
-  __device__ __forceinline__ void store_from_start(const AlongRows<float>& factor,
-                                                   const AlongRows<float>& gate_sum,
-                                                   float* vector) const {
-    AlongRows<float>(factor.at[0] * fast_exp2(gate_sum.at[0]), factor.at[1] * fast_exp2(gate_sum.at[1]))
-        .store(vector + warp_ * kBlock);
-  }
-
-  __device__ __forceinline__ void form_t(Stage& stage) const {
     Block gram[kTileBlocks];
     hand_over();
     start_gram<P, kKeyBlocks>(gram, stage.k, stage.k);
     wgmma_commit();
-    const AlongRows<float> gate_sum = my_rows(stage.gate_sum);
-    const AlongRows<float> beta = my_rows(stage.beta);
+    copier_.load_values(stage, task, chunk);
+    const DecayRow decay(stage, warp_);
     finish<0>(gram);
+    // The warps with short rows use their spare time on this preparer's next chunk.
+    with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
+      GateWarp::Loaded next;
+      if constexpr (kRow == kGateWarp) next = gates_.load(p_, chunk + 2);
+      invert_row<kRow>(stage, gram, decay);
+      publish_to_async_units();
+      arrive_as_warp(stage.t_ready);
+      if constexpr (kRow == kGateWarp) gates_.park(p_, next);
+      if constexpr (kRow == kCopierWarp) copier_.prefetch(task, chunk + 2);
+    });
 
+    if (kOutputs && chunk >= task.first_output_chunk) {
+      form_p(stage);
+      publish_to_async_units();
+    }
+    arrive_as_warp(stage.p_ready);
+  }
+
+  // Named barriers: one for each stage's inverse, then one for each preparer.
+  __device__ __forceinline__ int inverse_barrier() const { return 1 + cursor_.index(); }
+  __device__ __forceinline__ int own_barrier() const { return 1 + kStages + which_; }
+
+  // Calls function(row), with this warp's block row as a compile-time constant.
+  template <class Function>
+  __device__ __forceinline__ void with_row(Function function) const {
+    if (warp_ == 3) return function(std::integral_constant<int, 3>{});
+    if (warp_ == 2) return function(std::integral_constant<int, 2>{});
+    if (warp_ == 1) return function(std::integral_constant<int, 1>{});
+    function(std::integral_constant<int, 0>{});
+  }
+
+  // With C = -strict_lower(r K K^T r . G), the inverse times beta is (1 / beta - C)^-1. Let D hold
+  // its diagonal blocks, and W = D C the rest of each row. It is then (I - W)^-1 D, and row w of
+  // Y = (I - W)^-1 follows from Y_wj = W_wj + sum over j < i < w of Y_wi W_ij.
+  template <int kRow>
+  __device__ __forceinline__ void invert_row(Stage& stage, const Block (&gram)[kTileBlocks],
+                                             const DecayRow& decay) const {
     AlongRows<float> norm(1.0F, 1.0F);
+    const float* key_columns = stage.to_block_end;
     if (p_.normalize_qk) {
-      norm = norm_factors(diagonal_of(on_diagonal(gram)));
-      norm.store(stage.key_norm + warp_ * kBlock);
-      barrier_sync(barrier(), kWarpgroupThreads);
-#pragma unroll
-      for (int j = 0; j < kTileBlocks; ++j) gram[j] = scaled_columns(gram[j], stage.key_norm + j * kBlock);
+      norm = norm_factors(diagonal_of(gram[kRow]));
+      norm.store(stage.read + kRow * kBlock);
+      (norm * AlongRows<float>(stage.to_block_end + kRow * kBlock)).store(stage.key_columns + kRow * kBlock);
+      key_columns = stage.key_columns;
+      barrier_sync(own_barrier(), kWarpgroupThreads);
     }
-    store_from_start(norm, gate_sum, stage.read);
-
-    // N = -L. The diagonal block stays in registers and is inverted there.
-    const AlongRows<float> factor(-beta.at[0] * norm.at[0], -beta.at[1] * norm.at[1]);
+    const AlongRows<float> negated(-norm.at[0], -norm.at[1]);
+    Block corner = decay.on_diagonal(gram[kRow], kRow, negated * AlongRows<float>(stage.beta + kRow * kBlock));
+    if (p_.normalize_qk) corner = scaled_columns(corner, stage.read + kRow * kBlock);
 #pragma unroll
-    for (int j = 0; j + 1 < kTileBlocks; ++j) {
-      if (j < warp_) stage.scratch.store(warp_, j, to_left<Q>(decayed(gram[j], stage, j, gate_sum, factor)));
+    for (int j = 0; j < kRow; ++j) {
+      stage.scratch.store(kRow, j, to_left<Q>(decay.left_of_diagonal(gram[j], j, negated, key_columns)));
     }
-    const Block inverse = invert_unit_lower<Q>(decayed(on_diagonal(gram), stage, warp_, gate_sum, factor));
-    Left<Q> row[kTileBlocks] = {to_left<Q>(inverse)};  // row[d] is d blocks left of the diagonal
-    stage.scratch.store(warp_, warp_, row[0]);
+    const Block diagonal = scaled_columns(invert_unit_lower<Q>(corner), stage.beta + kRow * kBlock);
+    const Left<Q> d = to_left<Q>(diagonal);
+    if constexpr (kRow + 1 < kTileBlocks) stage.scratch.store(kRow, kRow, d);
 
-    const auto store_t = [&](int j, const Block& x) {
-      const AlongColumns<float> weight(stage.beta + j * kBlock);
-      stage.t.store(warp_, j, to_left<P>(make_block([&](int e) { return x.x[e] * norm[e] * weight[e]; })));
-    };
-    store_t(warp_, inverse);
-    barrier_sync(barrier(), kWarpgroupThreads);
-
-    // X_wj = (sum over j < i <= w of X_wi N_ij) X_jj, from the diagonal leftwards.
+    Block y[kTileBlocks];
+    __syncwarp();
 #pragma unroll
-    for (int distance = 1; distance < kTileBlocks; ++distance) {
-      const int j = warp_ - distance;
-      if (j < 0) {
-        stage.t.store(warp_, j + kTileBlocks, Left<P>{});
-        continue;
-      }
-      Block sum{};
+    for (int j = 0; j < kRow; ++j) y[j] = multiply(d, stage.scratch.right<Q>(kRow, j));
+    if constexpr (kRow + 1 < kTileBlocks) {
+      __syncwarp();
 #pragma unroll
-      for (int d = 0; d < distance; ++d) multiply_add(sum, row[d], stage.scratch.right<Q>(warp_ - d, j));
-      const Block x = multiply(to_left<Q>(sum), stage.scratch.right<Q>(j, j));
-      row[distance] = to_left<Q>(x);
-      store_t(j, x);
+      for (int j = 0; j < kRow; ++j) stage.scratch.store(kRow, j, to_left<Q>(y[j]));
     }
+    if constexpr (kRow == 0) barrier_arrive(inverse_barrier(), kWarpgroupThreads);
+
+    stage.t.store(kRow, kRow, to_left<P>(scaled_rows(diagonal, norm)));
+#pragma unroll
+    for (int j = kRow + 1; j < kTileBlocks; ++j) stage.t.store(kRow, j, Left<P>{});
+    decay.from_start(norm).store(stage.read + kRow * kBlock);
+    if constexpr (kRow > 0) barrier_sync(inverse_barrier(), kWarpgroupThreads);
+
+#pragma unroll
+    for (int i = kRow - 1; i >= 0; --i) {
+      const Left<Q> known = to_left<Q>(y[i]);
+#pragma unroll
+      for (int j = i - 1; j >= 0; --j) multiply_add(y[j], known, stage.scratch.right<Q>(i, j));
+      y[i] = multiply(known, stage.scratch.right<Q>(i, i));
+    }
+#pragma unroll
+    for (int j = kRow - 1; j >= 0; --j) stage.t.store(kRow, j, to_left<P>(scaled_rows(y[j], norm)));
   }
 
   __device__ __forceinline__ AlongRows<float> query_norms(const Stage& stage) const {
@@ -156,18 +230,17 @@ class Preparer {
     hand_over();
     start_gram<P, kKeyBlocks>(scores, stage.q, stage.k);
     wgmma_commit();
-    const AlongRows<float> gate_sum = my_rows(stage.gate_sum);
-    store_from_start(factor, gate_sum, stage.query);
+    const DecayRow decay(stage, warp_);
+    decay.from_start(factor).store(stage.query + warp_ * kBlock);
     finish<0>(scores);
+    with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
+      Left<P> row[kTileBlocks] = {};
+      row[kRow] = to_left<P>(lower_triangle(decay.on_diagonal(scores[kRow], kRow, factor)));
 #pragma unroll
-    for (int j = 0; j < kTileBlocks; ++j) {
-      Left<P> rounded{};
-      if (j <= warp_) {
-        const Block block = decayed(scores[j], stage, j, gate_sum, factor);
-        rounded = j < warp_ ? to_left<P>(block) : to_left<P>(lower_triangle(block));
-      }
-      stage.p.store(warp_, j, rounded);
-    }
+      for (int j = 0; j < kRow; ++j) row[j] = to_left<P>(decay.left_of_diagonal(scores[j], j, factor, stage.to_block_end));
+#pragma unroll
+      for (int j = 0; j < kTileBlocks; ++j) stage.p.store(kRow, j, row[j]);
+    });
   }
 
   const ForwardParams& params_;
@@ -175,7 +248,8 @@ class Preparer {
   Stage* stages_;
   int which_;
   int warp_;
-  Loader<kKeyBlocks / kTileBlocks> loader_;
+  GateWarp& gates_;
+  Copier<kKeyBlocks / kTileBlocks, kOutputs> copier_;
   Cursor cursor_;
 };
 

@@ -115,26 +115,6 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// wgmma runs in the background. The compiler does not know that, so pin() must stand between a
-// register's use by wgmma and its use by anything else, next to the fence or the wait.
-template <int N>
-__device__ __forceinline__ void pin(Block (&blocks)[N]) {
-#pragma unroll
-  for (Block& block : blocks) {
-#pragma unroll
-    for (float& x : block.x) asm volatile("" : "+f"(x)::"memory");
-  }
-}
-
-template <class P, int N>
-__device__ __forceinline__ void pin(Left<P> (&operands)[N]) {
-#pragma unroll
-  for (Left<P>& operand : operands) {
-#pragma unroll
-    for (uint32_t& pair : operand.plane[0]) asm volatile("" : "+r"(pair)::"memory");
-  }
-}
-
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

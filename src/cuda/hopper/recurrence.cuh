@@ -21,7 +21,7 @@ class SummaryWork {
     cudaGridDependencySynchronize();
     // From here on the plan is complete, and the main kernel may read it without waiting.
     cudaTriggerProgrammaticLaunchCompletion();
-    pieces_.divide(params);
+    pieces_.plan(params);
   }
 
   template <class Preparer>
@@ -33,7 +33,7 @@ class SummaryWork {
   __device__ __forceinline__ void carry(const ForwardParams& params, Carrier& carrier) {
     for_each_job([&](int piece, bool is_m) {
       const Task& task = tasks_.hold(pieces_.task(params, piece, is_m));
-      carrier.begin(task);
+      is_m ? carrier.start_from_identity() : carrier.start_from_zero();
       float decay = 1.0F;
       for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
         decay *= carrier.template advance<false>();
@@ -58,7 +58,7 @@ class MainWork {
   static constexpr bool kOutputs = true;
 
   __device__ __forceinline__ void set_up(const ForwardParams& params) {
-    const int team = blockIdx.x / params.teams.size;
+    const int team = params.teams.size.divide(blockIdx.x).quotient;
     const int index = threadIdx.x;
     const Workspace* plan = params.workspace;
     if (index < 2) {
@@ -90,7 +90,11 @@ class MainWork {
   template <class Carrier>
   __device__ __forceinline__ void carry(const ForwardParams& params, Carrier& carrier) {
     for_each_task(params, [&](const Task& task) {
-      carrier.begin(task);
+      if (task.exchanges_states()) {
+        carrier.exchange_states(params.keys_inner, task.start == Task::kInitialState);
+      } else {
+        carrier.start_from_zero();
+      }
       for (int index = task.first_summary; index < task.end_summary; ++index) carrier.fold();
       for (int chunk = task.first_chunk; chunk < task.first_output_chunk; ++chunk) {
         carrier.template advance<false>();
@@ -98,27 +102,35 @@ class MainWork {
       for (int chunk = task.first_output_chunk; chunk < task.end_chunk; ++chunk) {
         carrier.template advance<true>();
       }
-      if (task.end_chunk * kChunk >= task.span.length) carrier.store_final_state(task);
     });
   }
 
  private:
   template <class Function>
   __device__ __forceinline__ void for_each_task(const ForwardParams& params, Function run) {
-    for (int chain = cuts_[0].chain; chain <= cuts_[1].chain; ++chain) {
+    for (int chain = cuts_[0].chain;; ++chain) {
       const bool is_first = chain == cuts_[0].chain;
       const bool is_last = chain == cuts_[1].chain;
-      if (is_last && cuts_[1].chunk <= (is_first ? cuts_[0].chunk : 0)) break;
-      Task task = chain_task(params, chain, blockIdx.x % params.teams.size);
-      if (is_last) task.end_chunk = cuts_[1].chunk;
-      if (is_first) {
-        task.start = folds_.from_initial_state ? Task::kInitialState : Task::kZero;
-        task.first_summary = folds_.first;
-        task.end_summary = folds_.end;
-        task.first_chunk = first_chunk_;
-        task.first_output_chunk = cuts_[0].chunk;
+      // One more task, with nothing to do, takes the last final state away.
+      const bool is_past = chain > cuts_[1].chain || (is_last && cuts_[1].chunk <= (is_first ? cuts_[0].chunk : 0));
+      Task task{};
+      if (!is_past) {
+        task = chain_task(params, chain, params.teams.size.divide(blockIdx.x).remainder);
+        if (is_last) task.end_chunk = cuts_[1].chunk;
+        if (is_first) {
+          if (!folds_.from_initial_state) task.start = Task::kZero;
+          task.first_summary = folds_.first;
+          task.end_summary = folds_.end;
+          task.first_chunk = first_chunk_;
+          task.first_output_chunk = cuts_[0].chunk;
+        }
+      }
+      if (!is_first && params.problem.final_state.present()) {
+        const Task& last = tasks_.held();
+        task.finished = {last.end_chunk * kChunk >= last.span.length, last.sequence, last.unit.head, last.unit.first_value};
       }
       run(tasks_.hold(task));
+      if (chain > cuts_[1].chain || (chain == cuts_[1].chain && tasks_.held().end_chunk == 0)) return;
     }
   }
 
@@ -131,33 +143,43 @@ class MainWork {
 template <class Work>
 struct RecurrenceShared {
   Stage stages[kStages];
+  GateWarp gates[2];
   Work work;
 };
 
 template <class P, int kKeyBlocks, class Work>
 __global__ void __launch_bounds__(kThreads, 1)
     recurrence_kernel(const __grid_constant__ ForwardParams params) {
+  static_assert(sizeof(RecurrenceShared<Work>) <= 227 * 1024);
   auto& shared = shared_storage<RecurrenceShared<Work>>();
   const int warp = warp_id();
-  if (warp == 1 && lane_id() < kStages) {
-    Stage& stage = shared.stages[lane_id()];
-    stage.has_output = false;
-    stage.loaded.init(2);
-    stage.t_ready.init(1 + kWarpgroupWarps);
-    stage.p_ready.init(kWarpgroupWarps);
-    stage.done.init(kStateWarps);
+  if (warp == 1 && is_elected()) {
+#pragma unroll
+    for (Stage& stage : shared.stages) {
+      stage.outgoing = Outgoing::kNothing;
+      stage.loaded.init(2);
+      stage.t_ready.init(1 + kWarpgroupWarps);
+      stage.p_ready.init(kWarpgroupWarps);
+      stage.done.init(kStateWarps);
+    }
     publish_to_async_units();
   }
-  if (warp == 2 && lane_id() < 4 && params.aligned_inputs) prefetch_map((&params.q)[lane_id()]);
+  if (warp == 2 && params.aligned_inputs && is_elected()) {
+    prefetch_map(params.k);
+    prefetch_map(params.q);
+    prefetch_map(params.v);
+    prefetch_map(params.o);
+    if (params.aligned_state) prefetch_map(params.initial_state);
+  }
   shared.work.set_up(params);
 
   if (warp < kStateWarps) {
     grow_registers<kCarrierRegisters>();
-    Carrier<P, kKeyBlocks> carrier(params.problem, shared.stages, warp);
+    Carrier<P, kKeyBlocks> carrier(shared.stages, warp);
     shared.work.carry(params, carrier);
   } else {
     shrink_registers<kPreparerRegisters>();
-    Preparer<P, kKeyBlocks, Work::kOutputs> preparer(params, shared.stages, warp / kWarpgroupWarps % 2,
+    Preparer<P, kKeyBlocks, Work::kOutputs> preparer(params, shared.stages, shared.gates, warp / kWarpgroupWarps % 2,
                                      warp % kWarpgroupWarps);
     shared.work.prepare(params, preparer);
   }

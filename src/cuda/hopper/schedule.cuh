@@ -9,8 +9,8 @@
 // a chain needs the state there, and its Window says where that comes from.
 #pragma once
 
+#include "cuda/common/divisor.hpp"
 #include "cuda/hopper/tile.cuh"
-#include "core/problem.hpp"
 
 namespace gdn::cuda::hopper {
 
@@ -23,7 +23,7 @@ inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 inline constexpr int kChainCost = 2;       // loading and storing a state
 inline constexpr int kSplitCost = 9;       // planning, and finding the state at a cut
 inline constexpr int kShortestStretch = 4;
-inline constexpr int kLongestReplay = 10;  // a longer window is cheaper to summarise
+inline constexpr int kLongestReplay = 8;  // a longer window is cheaper to summarise
 
 // Splitting also summarises the heads that decay slowly, for about an eighth more.
 GDN_HOST_DEVICE constexpr bool splitting_pays(int equal_stretch, int longest_whole_stretch) {
@@ -38,19 +38,17 @@ struct Unit {
 
 struct Teams {
   int count;
-  int size;
-  int chains_in_sequence;
-  int units_in_head;
+  Divisor size;
+  Divisor chains_in_sequence;
+  Divisor units_in_head;
+  Divisor heads_in_group;
 
-  GDN_HOST_DEVICE int blocks() const { return count * size; }
+  GDN_HOST_DEVICE int blocks() const { return count * size.value(); }
 
   __device__ __forceinline__ Unit unit(const ForwardProblem& p, int track, int member) const {
-    const int group = p.value_heads / p.key_heads;
-    const int number = track * size + member;
-    const int key_head = number / units_in_head / group;
-    const int sibling = number / units_in_head % group;
-    return {key_head, p.tiled_heads ? sibling * p.key_heads + key_head : key_head * group + sibling,
-            number % units_in_head * kUnitValues};
+    const auto [head, part] = units_in_head.divide(track * size.value() + member);
+    const auto [key_head, sibling] = heads_in_group.divide(head);
+    return {key_head, p.tiled_heads ? sibling * p.key_heads + key_head : head, part * kUnitValues};
   }
 };
 
@@ -63,7 +61,7 @@ struct Cut {
 class Line {
  public:
   __device__ __forceinline__ Line(const ForwardProblem& p, const Teams& teams)
-      : p_(p), tracks_(teams.chains_in_sequence), origin_(start_of(0)) {
+      : p_(p), tracks_(teams.chains_in_sequence.value()), origin_(start_of(0)) {
     length_ = tracks_ * max(start_of(p.sequences) - origin_, 0);
   }
 
@@ -81,7 +79,8 @@ class Line {
       const Cut last{p_.sequences * tracks_, 0};
       return {last, last, length_};
     }
-    const int offset = part * (length_ / parts) + part * (length_ % parts) / parts;
+    const auto [each, spare] = divide(length_, parts);
+    const int offset = part * each + min(part, spare);
     int sequence = 0;
     for (int beyond = p_.sequences; beyond - sequence > 1;) {
       const int middle = (sequence + beyond) / 2;
@@ -94,8 +93,8 @@ class Line {
     const int start = start_of(sequence);
     const int width = start_of(sequence + 1) - start;
     const int into_sequence = offset - tracks_ * (start - origin_);
-    const int chain = sequence * tracks_ + into_sequence / width;
-    const int into_chain = into_sequence % width;
+    const auto [track, into_chain] = divide(into_sequence, width);
+    const int chain = sequence * tracks_ + track;
 
     const int chunk = max(into_chain - kChainCost / 2, 0);
     const bool past_last = chunk > 0 && chunk * kChunk >= span_of(p_, sequence).length;

@@ -45,7 +45,7 @@ struct Tile {
  private:
   __device__ __forceinline__ uint32_t address(int i, int j, LanePlace place) const {
     const uint32_t in_first_block = place.row * 128 + (place.column / 8 ^ lane_id() % 8) * 16;
-    return shared_address(this) + i * kBlock * 128 + (in_first_block ^ j * 32);
+    return ((shared_address(this) + in_first_block) ^ j * 32) + i * kBlock * 128;
   }
 
   template <class Operand, bool kTranspose>
@@ -61,13 +61,15 @@ struct Tile {
 class Descriptor {
  public:
   __device__ __forceinline__ explicit Descriptor(const Tile* tiles)
-      : low_(shared_address(tiles) / 16 % (1 << 14) | sizeof(Tile) / 16 << 16) {}
+      : low_(shared_address(tiles) / 16 % (1 << 14) | sizeof(Tile) / 16 << 16) {
+    pin(low_);  // or descriptors outlive their product, in the hope of another use
+  }
 
   __device__ __forceinline__ uint64_t at_block_column(int j) const {
     return at(j / kTileBlocks * sizeof(Tile) + j % kTileBlocks * 32);
   }
-  __device__ __forceinline__ uint64_t at_block_row(int i, int tiles_in_row) const {
-    return at(i / kTileBlocks * tiles_in_row * sizeof(Tile) + i % kTileBlocks * kBlock * 128);
+  __device__ __forceinline__ uint64_t at_block_row(int i) const {
+    return at(i * kBlock * 128);
   }
 
  private:
@@ -95,9 +97,9 @@ __device__ __forceinline__ void start_times_transposed(Block (&d)[kTileBlocks], 
 template <bool kAdd, class P, int N, int kSteps>
 __device__ __forceinline__ void start_times(Block (&d)[N], Left<P> (&a)[kSteps], const Tile* b) {
   const Descriptor matrix(b);
-  wgmma<kAdd, false>(d, a[0], matrix.at_block_row(0, N / kTileBlocks));
+  wgmma<kAdd, false>(d, a[0], matrix.at_block_row(0));
 #pragma unroll
-  for (int i = 1; i < kSteps; ++i) wgmma<true, false>(d, a[i], matrix.at_block_row(i, N / kTileBlocks));
+  for (int i = 1; i < kSteps; ++i) wgmma<true, false>(d, a[i], matrix.at_block_row(i));
 }
 
 // d = a b^T, for a and b of 64 rows and kSteps blocks of columns.
@@ -109,6 +111,9 @@ __device__ __forceinline__ void start_gram(Block (&d)[kTileBlocks], const Tile* 
 #pragma unroll
   for (int j = 1; j < kSteps; ++j) wgmma<true, P>(d, left.at_block_column(j), right.at_block_column(j));
 }
+
+// wgmma runs in the background, which the compiler does not know. These two pin the registers, so
+// that no ordinary use of them moves to where wgmma has them.
 
 // Hands registers that ordinary instructions wrote over to the groups started next.
 template <class... Arrays>

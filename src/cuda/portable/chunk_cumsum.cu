@@ -6,10 +6,10 @@ namespace {
 
 constexpr int kWarps = 8;
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) cumsum_kernel(const CumsumProblem p) {
+__global__ void __launch_bounds__(kWarps* kWarpSize) cumsum_kernel(const StageParams<CumsumProblem> p) {
   const int number = blockIdx.x * kWarps + warp_id();
-  if (number >= p.shape.batch * p.shape.chunks() * p.shape.heads) return;
-  const Chunk chunk(p.shape, number);
+  if (number >= p.count()) return;
+  const Chunk chunk(p, number);
   const float gates[2] = {chunk.scalar(p.g, lane_id()), chunk.scalar(p.g, kWarpSize + lane_id())};
   float before = 0;
 #pragma unroll
@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) cumsum_kernel(const CumsumP
 }  // namespace
 
 void run(const CumsumProblem& problem, const Launch& launch) {
-  const Grid grid{ceil_div(count_chunks(problem.shape), kWarps), kWarps * kWarpSize};
-  start<cumsum_kernel>(grid, launch, problem);
+  const StageParams params(problem, 1);
+  start<cumsum_kernel>({ceil_div(params.count(), kWarps), kWarps * kWarpSize}, launch, params);
 }
 
 }  // namespace gdn::cuda::portable

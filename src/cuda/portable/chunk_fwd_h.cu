@@ -21,42 +21,63 @@ constexpr int kThreads = 2 * kGroupThreads;
 constexpr int kPrefetchChunks = 4;  // how far ahead of the step L2 is filled
 enum Barrier { kStateReady = 1, kValuesReady };
 
+using Params = StageParams<ChunkStateProblem>;
+
 template <int kKeyDim>
 struct Shared {
-  SharedTile<Split, kKeyDim, kBlock> h;  // rows and columns interleaved
-  SharedTile<Split, kChunk, kBlock> v;   // v_new exp(g_last - g), columns interleaved
+  SharedTile<Split, kKeyDim, kBlock> h;  // -h, so that v_new is a plain sum; both axes interleaved
+  SharedTile<Split, kChunk, kBlock> v;   // -v_new exp(g_last - g), columns interleaved
 };
 
 // One head's value columns [column, column + 16).
 struct Slice {
-  int count;  // of slices in a head
   int index;
   int column;
   int head;
   int batch;
 
-  __device__ __forceinline__ explicit Slice(const StageShape& shape)
-      : count(ceil_div(shape.value_dim, kBlock)),
-        index(blockIdx.x % count),
-        column(index * kBlock),
-        head(blockIdx.x / count % shape.heads),
-        batch(blockIdx.x / count / shape.heads) {}
+  __device__ __forceinline__ explicit Slice(const Params& p) {
+    const Divisor::Result by_tile = p.tiles.divide(blockIdx.x);
+    const Divisor::Result by_head = p.heads.divide(by_tile.quotient);
+    index = by_tile.remainder;
+    column = index * kBlock;
+    head = by_head.remainder;
+    batch = by_head.quotient;
+  }
 
   template <class Element>
   __device__ __forceinline__ GlobalMatrix<Element> of(const View<4>& view, int tokens,
                                                       int columns) const {
     return {view, view.offset(batch, 0, head), tokens, columns};
   }
+};
 
-  // A token past the end repeats the last one.
-  __device__ __forceinline__ int64_t gate_offset(const ChunkStateProblem& p, int token) const {
-    return p.g.offset(batch, min(token, p.shape.tokens - 1), head);
+// A head's gates. A token past the end repeats the last one.
+class GateColumn {
+ public:
+  __device__ __forceinline__ GateColumn(const Params& p, const Slice& slice)
+      : first_(element_address(p.g, p.g.offset(slice.batch, 0, slice.head))),
+        step_(p.g.stride[1] * size_of(p.g.dtype)),
+        last_token_(p.shape.tokens - 1),
+        dtype_(p.g.dtype) {}
+
+  __device__ __forceinline__ const char* address(int token) const {
+    return first_ + static_cast<uint32_t>(min(token, last_token_)) * step_;
   }
+  __device__ __forceinline__ uint32_t load(int token) const {
+    return load_bits_if(address(token), dtype_, true);
+  }
+
+ private:
+  const char* first_;
+  int64_t step_;
+  int last_token_;
+  DType dtype_;
 };
 
 // A split product's three parts summed apart, so that no tensor-core instruction waits for another.
 struct PartialSums {
-  Block high{};
+  Block high;
   Block low_high{};
   Block high_low{};
 
@@ -72,127 +93,139 @@ struct PartialSums {
 };
 
 // Whether registers can hold one chunk's operands while the next one's are loading.
-template <int kKeyDim>
-constexpr bool kLoadsAhead = kKeyDim <= 128;
+template <class Element, int kKeyDim>
+constexpr bool kLoadsAhead = kKeyDim <= (std::is_same_v<Element, AnyLayout> ? 64 : 128);
 
 template <class Element, int kKeyDim>
-__device__ __forceinline__ void value_warp(const ChunkStateProblem& p, const Slice& slice,
+__device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
                                            Shared<kKeyDim>& shared, int row) {
   constexpr int kKeyBlocks = kKeyDim / kBlock;
   const int tokens = p.shape.tokens;
-  const auto w = slice.of<Element>(p.w, tokens, p.shape.key_dim);
-  const auto u = slice.of<Element>(p.u, tokens, p.shape.value_dim);
-  const auto v_new = slice.of<Element>(p.v_new, tokens, p.shape.value_dim);
+  const GateColumn g(p, slice);
+  // Each of these moves on by a chunk when it is used.
+  auto u = slice.of<Element>(p.u, tokens, p.shape.value_dim).from(row, slice.column);
+  auto w = slice.of<Element>(p.w, tokens, p.shape.key_dim).from(kChunk + row);
+  auto v_new = slice.of<Element>(p.v_new, tokens, p.shape.value_dim).from(row, slice.column);
 
   BlockInFlight<Element> next_w[kKeyBlocks];
   BlockInFlight<Element> next_u;
   uint32_t next_g[3];  // this lane's two tokens, and the chunk's last
-  const auto load_w = [&](int first) {
+  const auto load_w = [&] {
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) next_w[j].load(w.from_row(first), row, j * kBlock);
+    for (int j = 0; j < kKeyBlocks; ++j) next_w[j].load(w, j * kBlock);
+    w = w.from(kChunk);
   };
   const auto load_u_and_g = [&](int first) {
-    next_u.load(u.from_row(first), row, slice.column);
-    next_g[0] = load_bits(p.g, slice.gate_offset(p, first + row + row_of(0)));
-    next_g[1] = load_bits(p.g, slice.gate_offset(p, first + row + row_of(2)));
-    next_g[2] = load_bits(p.g, slice.gate_offset(p, first + kChunk - 1));
+    next_u.load(u, 0);
+    u = u.from(kChunk);
+    next_g[0] = g.load(first + row + row_of(0));
+    next_g[1] = g.load(first + row + row_of(2));
+    next_g[2] = g.load(first + kChunk - 1);
   };
   const auto decays_to_end = [&] {
     const float last = widen(next_g[2], p.g.dtype);
-    return AlongRows<float>(fast_exp2(kLog2E * (last - widen(next_g[0], p.g.dtype))),
-                            fast_exp2(kLog2E * (last - widen(next_g[1], p.g.dtype))));
+    return AlongRows<float>(-fast_exp2(kLog2E * (last - widen(next_g[0], p.g.dtype))),
+                            -fast_exp2(kLog2E * (last - widen(next_g[1], p.g.dtype))));
   };
   const auto hand_over = [&](int first, const Block& values, const AlongRows<float>& decay) {
     if (first + kChunk < tokens) {
-      shared.v.store(row, 0, make_block([&](int i) { return values.x[i] * decay[i]; }));
+      shared.v.store(row, 0, scaled_rows(values, decay));
       barrier_arrive(kValuesReady, kThreads);
     }
-    store_block(v_new.from_row(first), {row + row_of(0), row + row_of(2)}, slice.column, values);
+    store_block<false>(v_new, 0, values);
+    v_new = v_new.from(kChunk);
   };
 
   // The first chunk meets a zero state.
   load_u_and_g(0);
-  if (kChunk < tokens) load_w(kChunk);
-  {
-    const Block values = next_u.block(u);
-    const AlongRows<float> decay = decays_to_end();
-    load_u_and_g(kChunk);
-    hand_over(0, values, decay);
-  }
+  load_w();
+  hand_over(0, next_u.block(u), decays_to_end());
+  load_u_and_g(kChunk);
 
   for (int first = kChunk; first < tokens; first += kChunk) {
     Left<Split> weights[kKeyBlocks];
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) weights[j] = to_left<Split>(next_w[j].block(w));
-    const Block inputs = next_u.block(u);
-    const AlongRows<float> decay = decays_to_end();
-    if constexpr (kLoadsAhead<kKeyDim>) load_w(first + kChunk);
+    PartialSums sums{next_u.block(u)};
+    AlongRows<float> decay = decays_to_end();
+    pin(weights);
+    pin(decay.at);
+    if constexpr (kLoadsAhead<Element, kKeyDim>) load_w();
     load_u_and_g(first + kChunk);
 
     barrier_sync(kStateReady, kThreads);
-    PartialSums sums;
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) sums.add(weights[j], shared.h.right(j * kBlock, 0));
-    const Block known = sums.total();
-    hand_over(first, make_block([&](int i) { return inputs.x[i] - known.x[i]; }), decay);
-    if constexpr (!kLoadsAhead<kKeyDim>) load_w(first + kChunk);
+    hand_over(first, sums.total(), decay);
+    if constexpr (!kLoadsAhead<Element, kKeyDim>) load_w();
   }
 }
 
-// The slices of a head read the same w and k, and share the work of fetching them.
-template <class Element, int kKeyDim>
-__device__ __forceinline__ void prefetch_chunk(const ChunkStateProblem& p, const Slice& slice,
-                                               int first) {
-  const int tokens = p.shape.tokens;
-  if (first >= tokens) return;
-  const int thread = threadIdx.x % kGroupThreads;
-  for (const View<4>* view : {&p.w, &p.k}) {
-    slice.of<Element>(*view, tokens, p.shape.key_dim)
-        .from_row(first)
-        .template prefetch<kChunk, kKeyDim>(slice.index * kGroupThreads + thread,
-                                            slice.count * kGroupThreads);
+// Fills L2 ahead of the loads, a chunk with each call. The slices of a head read the same w and k,
+// so each fetches only its own 16 columns of them; any columns left over arrive on demand.
+template <class Element>
+class Prefetcher {
+ public:
+  __device__ __forceinline__ Prefetcher(const Params& p, const Slice& slice)
+      : g_(p, slice),
+        token_(kChunk + threadIdx.x % kChunk),
+        second_(threadIdx.x % kGroupThreads >= kChunk),
+        keys_(slice.of<Element>(second_ ? p.w : p.k, p.shape.tokens, p.shape.key_dim)
+                  .from(token_, slice.column)),
+        u_(slice.of<Element>(p.u, p.shape.tokens, p.shape.value_dim).from(token_, slice.column)) {}
+
+  __device__ __forceinline__ void next_chunk() {
+    keys_.prefetch(0, 0);
+    if (u_.holds(0, 0)) prefetch_to_l2(second_ ? g_.address(token_) : u_.address(0, 0));
+    keys_ = keys_.from(kChunk);
+    u_ = u_.from(kChunk);
+    token_ += kChunk;
   }
-  const auto u = slice.of<Element>(p.u, tokens, p.shape.value_dim).from_row(first);
-  if (thread >= kChunk) {
-    prefetch_element(p.g, slice.gate_offset(p, first + thread - kChunk));
-  } else if (u.holds(thread, slice.column)) {
-    prefetch_to_l2(u.address(thread, slice.column));
-  }
-}
+
+ private:
+  GateColumn g_;
+  int token_;
+  bool second_;
+  GlobalMatrix<Element> keys_;
+  GlobalMatrix<Element> u_;
+};
 
 template <class Element, int kKeyDim>
-__device__ __forceinline__ void state_warp(const ChunkStateProblem& p, const Slice& slice,
+__device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
                                            Shared<kKeyDim>& shared, int warp) {
   constexpr int kOwned = kKeyDim / kBlock / kChunkBlocks;
   const int tokens = p.shape.tokens;
   const int row = warp * kOwned * kBlock;
-  const auto k = slice.of<Element>(p.k, tokens, p.shape.key_dim);
+  const GateColumn g(p, slice);
+  // The state after the last chunk is no output, so that chunk's keys are not read.
+  auto k = slice.of<Element>(p.k, (p.shape.chunks() - 1) * kChunk, p.shape.key_dim).from(0, row);
+  int64_t h_origin = p.h.offset(slice.batch, 0, slice.head, row, slice.column);
 
-  Block state[kOwned] = {};
+  Block state[kOwned] = {};  // -h
   StripInFlight<Element> next_k[kOwned];
   uint32_t next_g;
   const auto load = [&](int first) {
-    if (first + kChunk >= tokens) return;  // the state after the last chunk is no output
 #pragma unroll
-    for (int m = 0; m < kOwned; ++m) next_k[m].load(k.from_row(first), row + m * kBlock);
-    next_g = load_bits(p.g, slice.gate_offset(p, first + kChunk - 1));
+    for (int m = 0; m < kOwned; ++m) next_k[m].load(k, m * kBlock);
+    k = k.from(kChunk);
+    next_g = g.load(first + kChunk - 1);
   };
-  const auto store_state = [&](int chunk) {
-    const GlobalMatrix<Element> h(p.h, p.h.offset(slice.batch, chunk, slice.head), p.shape.key_dim,
-                                  p.shape.value_dim);
+  const auto store_state = [&] {
+    const GlobalMatrix<Element> h(p.h, h_origin, p.shape.key_dim - row, p.shape.value_dim - slice.column);
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) {
-      const int upper = row + m * kBlock + 2 * row_of(0);
-      store_block(h, {upper, upper + 1}, slice.column, state[m]);
+      store_block<true>(h, m * kBlock, make_block([&](int i) { return 0.0F - state[m].x[i]; }));
     }
+    h_origin += p.h.stride[1];
   };
 
+  store_state();
+  if (tokens <= kChunk) return;
   load(0);
-  store_state(0);
+  Prefetcher<Element> prefetcher(p, slice);
 #pragma unroll 1
-  for (int chunk = 1; chunk < kPrefetchChunks; ++chunk) {
-    prefetch_chunk<Element, kKeyDim>(p, slice, chunk * kChunk);
-  }
+  for (int chunk = 1; chunk < kPrefetchChunks; ++chunk) prefetcher.next_chunk();
+
   for (int first = 0; first + kChunk < tokens; first += kChunk) {
     Left<Split> keys[kOwned][kChunkBlocks];
 #pragma unroll
@@ -200,9 +233,13 @@ __device__ __forceinline__ void state_warp(const ChunkStateProblem& p, const Sli
 #pragma unroll
       for (int j = 0; j < kChunkBlocks; ++j) keys[m][j] = to_left<Split>(next_k[m].block(k, j));
     }
-    const float decay = expf(widen(next_g, p.g.dtype));
-    if constexpr (kLoadsAhead<kKeyDim>) load(first + kChunk);
-    prefetch_chunk<Element, kKeyDim>(p, slice, first + kPrefetchChunks * kChunk);
+    const float decay = fast_exp2(kLog2E * widen(next_g, p.g.dtype));
+#pragma unroll
+    for (int m = 0; m < kOwned; ++m) state[m] = scaled(state[m], decay);
+    pin(keys);
+    pin(state);
+    if constexpr (kLoadsAhead<Element, kKeyDim>) load(first + kChunk);
+    prefetcher.next_chunk();
 
     barrier_sync(kValuesReady, kThreads);
     Right<Split> values[kChunkBlocks];
@@ -210,24 +247,22 @@ __device__ __forceinline__ void state_warp(const ChunkStateProblem& p, const Sli
     for (int j = 0; j < kChunkBlocks; ++j) values[j] = shared.v.right(j * kBlock, 0);
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) {
-      PartialSums sums;
+      PartialSums sums{state[m]};
 #pragma unroll
       for (int j = 0; j < kChunkBlocks; ++j) sums.add(keys[m][j], values[j]);
-      const Block update = sums.total();
-      state[m] = make_block([&](int i) { return state[m].x[i] * decay + update.x[i]; });
+      state[m] = sums.total();
       shared.h.store(row + m * kBlock, 0, state[m]);
     }
     barrier_arrive(kStateReady, kThreads);
-    store_state(first / kChunk + 1);
-    if constexpr (!kLoadsAhead<kKeyDim>) load(first + kChunk);
+    store_state();
+    if constexpr (!kLoadsAhead<Element, kKeyDim>) load(first + kChunk);
   }
 }
 
 template <class Element, int kKeyDim>
-__global__ void __launch_bounds__(kThreads, 1)
-    chunk_state_kernel(const __grid_constant__ ChunkStateProblem p) {
+__global__ void __launch_bounds__(kThreads, 1) chunk_state_kernel(const __grid_constant__ Params p) {
   auto& shared = shared_storage<Shared<kKeyDim>>();
-  const Slice slice(p.shape);
+  const Slice slice(p);
   const int warp = warp_id();
   if (warp < kChunkBlocks) {
     value_warp<Element, kKeyDim>(p, slice, shared, warp * kBlock);
@@ -238,8 +273,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class Element, int kKeyDim>
 void start_padded(const ChunkStateProblem& p, const Launch& launch) {
-  const int64_t blocks = int64_t{p.shape.batch} * p.shape.heads * ceil_div(p.shape.value_dim, kBlock);
-  start<chunk_state_kernel<Element, kKeyDim>>({blocks, kThreads, sizeof(Shared<kKeyDim>)}, launch, p);
+  const Params params(p, ceil_div(p.shape.value_dim, kBlock));
+  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), kThreads, sizeof(Shared<kKeyDim>)};
+  start<chunk_state_kernel<Element, kKeyDim>>(grid, launch, params);
 }
 
 }  // namespace

@@ -15,7 +15,6 @@ constexpr int kGroupThreads = kChunkBlocks * kWarpSize;
 constexpr int kThreads = 2 * kGroupThreads;
 constexpr int kSlab = 64;
 constexpr int kValueTile = kChunkBlocks * kBlock;
-constexpr int kLargestKeyDim = 256;
 
 struct Shared {
   SharedTile<Split, kChunk, kSlab> q, k;
@@ -32,32 +31,31 @@ __device__ __forceinline__ void score_warp(const ChunkOutputProblem& p, const Ch
   const int key_dim = p.shape.key_dim;
   const auto q = chunk.of<Element>(p.q, key_dim);
   const auto k = chunk.of<Element>(p.k, key_dim);
-  TileInFlight<Element, kChunk, kSlab, kGroupThreads> next_q, next_k;
-  next_q.load(q);
-  next_k.load(k);
-  if (const int token = threadIdx.x; token < kChunk) {
-    shared.g[token] = chunk.scalar(p.g, token);
-    shared.decay[token] = expf(shared.g[token]);
-  }
-
+  const int token = threadIdx.x % kChunk;
+  const uint32_t g = chunk.bits(p.g, token);
   const int row = warp * kBlock;
   Block scores[kChunkBlocks] = {};
   for (int slab = 0; slab < key_dim; slab += kSlab) {
-    if (slab > 0) meet();
-    next_q.store(q, shared.q);
-    next_k.store(k, shared.k);
-    meet();
+    TileInFlight<Element, kChunk, kSlab, kGroupThreads> queries, keys;
+    queries.load(q, slab);
+    keys.load(k, slab);
     if (slab + kSlab < key_dim) {
-      next_q.load(q, slab + kSlab);
-      next_k.load(k, slab + kSlab);
+      q.from(0, slab + kSlab).template prefetch<kChunk, kSlab, kGroupThreads>();
+      k.from(0, slab + kSlab).template prefetch<kChunk, kSlab, kGroupThreads>();
     }
+    if (slab > 0) {
+      meet();
+    } else if (threadIdx.x < kChunk) {
+      shared.g[token] = widen(g, p.g.dtype);
+      shared.decay[token] = fast_exp2(kLog2E * shared.g[token]);
+    }
+    queries.store(q, shared.q);
+    keys.store(k, shared.k);
+    meet();
 #pragma unroll
     for (int column = 0; column < kSlab; column += kBlock) {
-      const Left<Split> queries = shared.q.left(row, column);
-#pragma unroll
-      for (int j = 0; j < kChunkBlocks; ++j) {
-        if (j <= warp) multiply_add(scores[j], queries, shared.k.right_transposed(j * kBlock, column));
-      }
+      multiply_add_row(scores, shared.q.left(row, column),
+                       [&](int j) { return shared.k.right_transposed(j * kBlock, column); });
     }
   }
 
@@ -68,7 +66,7 @@ __device__ __forceinline__ void score_warp(const ChunkOutputProblem& p, const Ch
     const AlongColumns<float> g_key(shared.g + j * kBlock);
     shared.scores.store(row, j * kBlock, make_block([&](int i) {
       const float decay = fast_exp2(kLog2E * (g_query[i] - g_key[i]));
-      return j < warp || column_of(i) <= row_of(i) ? scores[j].x[i] * decay : 0.0F;
+      return j < warp || !above_diagonal(i) ? scores[j].x[i] * decay : 0.0F;
     }));
   }
   meet();
@@ -76,69 +74,60 @@ __device__ __forceinline__ void score_warp(const ChunkOutputProblem& p, const Ch
 
 template <class Element>
 __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const Chunk& chunk,
-                                            Shared& shared, int tile, int warp) {
+                                            Shared& shared, int warp) {
   const int key_dim = p.shape.key_dim;
-  const int width = min(p.shape.value_dim - tile, kValueTile);
-  const auto tile_of = [&](const View<4>& view) {
-    return GlobalMatrix<Element>(view, view.offset(chunk.batch, chunk.first_token, chunk.head, tile),
-                                 chunk.tokens, width);
-  };
-  const GlobalMatrix<Element> h(p.h, p.h.offset(chunk.batch, chunk.index, chunk.head, 0, tile),
-                                key_dim, width);
-  const int column = warp * kBlock;
-  StripInFlight<Element> next;
-  next.load(h, column);
-  const int thread = threadIdx.x % kGroupThreads;
-  tile_of(p.v_new).template prefetch<kChunk, kValueTile>(thread, kGroupThreads);
-  if (key_dim > kSlab) {
-    h.from_row(kSlab).template prefetch<kLargestKeyDim - kSlab, kValueTile>(thread, kGroupThreads);
-  }
-
+  const int column = chunk.tile * kValueTile + warp * kBlock;
+  const auto h = GlobalMatrix<Element>(p.h, p.h.offset(chunk.batch, chunk.index, chunk.head), key_dim,
+                                       p.shape.value_dim)
+                     .from(0, column);
+  const auto v_new = chunk.of<Element>(p.v_new, p.shape.value_dim).from(0, column);
+  StripInFlight<Element> strip;
+  strip.load(h, 0);
   Block sums[kChunkBlocks] = {};
   for (int slab = 0; slab < key_dim; slab += kSlab) {
+    const auto next = slab + kSlab < key_dim ? h.from(slab + kSlab) : v_new;
+    next.prefetch(lane_id(), 0);
+    next.prefetch(kWarpSize + lane_id(), 0);
+    if (slab > 0) meet();
     Left<Split> state[kChunkBlocks];
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) state[j] = to_left<Split>(next.block(h, j));
-    next.load(slab + kSlab < key_dim ? h.from_row(slab + kSlab) : tile_of(p.v_new), column);
-    if (slab > 0) meet();
+    for (int j = 0; j < kChunkBlocks; ++j) state[j] = to_left<Split>(strip.block(h, j));
+    pin(state);
     meet();
 #pragma unroll
     for (int j = 0; j < kChunkBlocks; ++j) {
-#pragma unroll
-      for (int i = 0; i < kChunkBlocks; ++i) {
-        multiply_add(sums[i], state[j], shared.q.right_transposed(i * kBlock, j * kBlock));
-      }
+      multiply_add_row(sums, state[j], [&](int i) { return shared.q.right_transposed(i * kBlock, j * kBlock); });
     }
+    strip.load(next, 0);
   }
 
+  const auto o = chunk.of<Element>(p.o, p.shape.value_dim).from(0, column);
   Left<Split> values[kChunkBlocks];
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
-    values[j] = to_left<Split>(next.block(tile_of(p.v_new), j));
     sums[j] = scaled_columns(sums[j], shared.decay + j * kBlock);
+    values[j] = to_left<Split>(strip.block(v_new, j));
   }
+  pin(values);
   meet();
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
-#pragma unroll
-    for (int i = j; i < kChunkBlocks; ++i) {
-      multiply_add(sums[i], values[j], shared.scores.right_transposed(i * kBlock, j * kBlock));
-    }
-    store_transposed(tile_of(p.o), j * kBlock, column, scaled(sums[j], p.scale));
+    multiply_add_row(
+        sums, values[j], [&](int i) { return shared.scores.right_transposed(i * kBlock, j * kBlock); }, j);
+    store_transposed(o, j * kBlock, scaled(sums[j], p.scale));
   }
 }
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ? 1 : 2)
-    chunk_output_kernel(const __grid_constant__ ChunkOutputProblem p) {
+    chunk_output_kernel(const __grid_constant__ StageParams<ChunkOutputProblem> p) {
   Shared& shared = shared_storage<Shared>();
-  const int tiles = ceil_div(p.shape.value_dim, kValueTile);
-  const Chunk chunk(p.shape, blockIdx.x / tiles);
+  const Chunk chunk(p, blockIdx.x);
   const int warp = warp_id();
   if (warp < kChunkBlocks) {
     score_warp<Element>(p, chunk, shared, warp);
   } else {
-    output_warp<Element>(p, chunk, shared, blockIdx.x % tiles * kValueTile, warp - kChunkBlocks);
+    output_warp<Element>(p, chunk, shared, warp - kChunkBlocks);
   }
 }
 
@@ -151,9 +140,10 @@ void run(const ChunkOutputProblem& p, const Launch& launch) {
   const bool vectorizable = is_vectorizable(p.q, dtype, keys) && is_vectorizable(p.k, dtype, keys) &&
                             is_vectorizable(p.v_new, dtype, values) &&
                             is_vectorizable(p.h, dtype, values) && is_vectorizable(p.o, dtype, values);
-  const Grid grid{count_chunks(p.shape) * ceil_div(values, kValueTile), kThreads, sizeof(Shared)};
+  const StageParams params(p, ceil_div(values, kValueTile));
+  const Grid grid{params.count(), kThreads, sizeof(Shared)};
   with_element(vectorizable, dtype,
-               [&]<class Element>(Element) { start<chunk_output_kernel<Element>>(grid, launch, p); });
+               [&]<class Element>(Element) { start<chunk_output_kernel<Element>>(grid, launch, params); });
 }
 
 }  // namespace gdn::cuda::portable

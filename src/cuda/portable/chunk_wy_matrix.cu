@@ -31,11 +31,8 @@ __device__ __forceinline__ void form_lower(const WyMatrixProblem& p, const Chunk
     __syncthreads();
 #pragma unroll
     for (int column = 0; column < kSlab; column += kBlock) {
-      const Left<Split> mine = shared.k.left(row, column);
-#pragma unroll
-      for (int j = 0; j < kChunkBlocks; ++j) {
-        multiply_add(gram[j], mine, shared.k.right_transposed(j * kBlock, column));
-      }
+      multiply_add_row(gram, shared.k.left(row, column),
+                       [&](int j) { return shared.k.right_transposed(j * kBlock, column); });
     }
   }
 #pragma unroll
@@ -52,9 +49,9 @@ __device__ __forceinline__ void form_lower(const WyMatrixProblem& p, const Chunk
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads) wy_matrix_kernel(const WyMatrixProblem p) {
+__global__ void __launch_bounds__(kThreads) wy_matrix_kernel(const StageParams<WyMatrixProblem> p) {
   Shared& shared = shared_storage<Shared>();
-  const Chunk chunk(p.shape, blockIdx.x);
+  const Chunk chunk(p, blockIdx.x);
   const int column = threadIdx.x;
   if (column < kChunk) {
     shared.g[column] = chunk.scalar(p.g, column);
@@ -80,9 +77,10 @@ __global__ void __launch_bounds__(kThreads) wy_matrix_kernel(const WyMatrixProbl
 }  // namespace
 
 void run(const WyMatrixProblem& p, const Launch& launch) {
-  const Grid grid{count_chunks(p.shape), kThreads, sizeof(Shared)};
+  const StageParams params(p, 1);
+  const Grid grid{params.count(), kThreads, sizeof(Shared)};
   with_element(is_vectorizable(p.k, p.k.dtype, p.shape.key_dim), p.k.dtype,
-               [&]<class Element>(Element) { start<wy_matrix_kernel<Element>>(grid, launch, p); });
+               [&]<class Element>(Element) { start<wy_matrix_kernel<Element>>(grid, launch, params); });
 }
 
 }  // namespace gdn::cuda::portable

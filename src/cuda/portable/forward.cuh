@@ -40,7 +40,6 @@ class Forward {
   static constexpr int kKeyBlocks = kKeyDim / kBlock;
   static constexpr int kStages = !kSplit ? 4 : kKeyDim > 128 ? 2 : 3;
   static constexpr int kStateWarps = 4;
-  static constexpr int kLoaderThreads = 2 * kWarpSize;
   enum Barrier { kStep = 1, kLoaded };
 
   // After a run of strong gates, float32 sums are too coarse for float32 results.
@@ -65,7 +64,6 @@ class Forward {
  public:
   static constexpr int kThreads = 8 * kWarpSize;
   static constexpr int kValueTile = kStateWarps * kBlock;
-  static constexpr int kResidentBlocks = kSplit || kKeyDim > 128 ? 1 : 2;
 
   struct Shared {
     Inputs inputs[kStages];
@@ -92,8 +90,10 @@ class Forward {
     } else if (warp == kStateWarps + 1) {
       prepare_warp([&](const Inputs& in, Factors& out) { form_p(in, out); });
       zero_padding_rows(p_, blockIdx.x, gridDim.x);
+    } else if (params_.vectorizable) {
+      loader_warp<std::conditional_t<kSplit, float, Element>>(warp == kStateWarps + 2);
     } else {
-      loader_warp(warp == kStateWarps + 2);
+      loader_warp<AnyLayout>(warp == kStateWarps + 2);
     }
   }
 
@@ -102,67 +102,72 @@ class Forward {
 
   // With two stages, a chunk is prepared in the step that loads it.
   __device__ __forceinline__ static void await_loads_of_this_step() {
-    if constexpr (kStages == 2) barrier_sync(kLoaded, kLoaderThreads + 2 * kWarpSize);
+    if constexpr (kStages == 2) barrier_sync(kLoaded, 4 * kWarpSize);
   }
 
-  template <int kColumns>
-  __device__ __forceinline__ void load_tile(SharedTile<P, kTokens, kColumns>& tile,
-                                            const View<4>& view, int head, int first_column,
-                                            int columns, int chunk) const {
-    const int first = chunk * kTokens;
-    const int64_t origin = view.offset(span_.batch, span_.begin + first, head, first_column);
-    const int rows = span_.length - first;
-    const int thread = threadIdx.x % kLoaderThreads;
-    if (!params_.vectorizable) {
-      load_through_registers<4>(tile, GlobalMatrix<AnyLayout>(view, origin, rows, columns));
-    } else if constexpr (kSplit) {
-      const GlobalMatrix<float> source(view, origin, rows, columns);
-      source.from_row(2 * kTokens).prefetch<kTokens, kColumns>(thread, kLoaderThreads);
-      load_through_registers<kTokens>(tile, source);
-    } else {
-      constexpr int kThreadsInRow = kColumns / 8;
-      const GlobalMatrix<Element> source(view, origin, rows, columns);
-      const int column = thread % kThreadsInRow * 8;
+  // Fills a tile from the front of `source`, with one warp.
+  template <int kColumns, class Stored>
+  __device__ __forceinline__ static void load_tile(SharedTile<P, kTokens, kColumns>& tile,
+                                                   const GlobalMatrix<Stored>& source) {
+    if constexpr (std::is_same_v<Stored, Element>) {
+      // Eight lanes copy 128 bytes of a row, so a row's further pieces are constant offsets.
+      const int row = lane_id() / 8;
+      const int column = lane_id() % 8 * 8;
+      const auto mine = source.from(row, column);
+      const uint32_t target = shared_address(&tile.plane[0][row][column]);
 #pragma unroll
-      for (int step = 0; step < kTokens; step += kLoaderThreads / kThreadsInRow) {
-        const int row = step + thread / kThreadsInRow;
-        const bool valid = source.holds(row, column);
-        copy_async(shared_address(&tile.plane[0][row][column]),
-                   valid ? source.address(row, column) : view.data, valid);
+      for (int down = 0; down < kTokens; down += 4) {
+#pragma unroll
+        for (int across = 0; across < kColumns; across += 64) {
+          copy_async(target + down * sizeof(tile.plane[0][0]) + 2 * across, mine.address(down, across),
+                     mine.holds(down, across));
+        }
+      }
+    } else {
+      constexpr int kRowsAtOnce = std::is_same_v<Stored, float> ? kTokens : 8;
+      if constexpr (std::is_same_v<Stored, float>) {
+        source.from(2 * kTokens).template prefetch<kTokens, kColumns, kWarpSize>();
+      }
+#pragma unroll 1
+      for (int piece = 0; piece < kTokens / kRowsAtOnce * (kColumns / 64); ++piece) {
+        const int row = piece / (kColumns / 64) * kRowsAtOnce;
+        const int column = piece % (kColumns / 64) * 64;
+        TileInFlight<Stored, kRowsAtOnce, 64, kWarpSize> rows;
+        rows.load(source.from(row), column);
+        rows.store(source, tile, row, column);
       }
     }
   }
 
-  template <int kRowsAtOnce, int kColumns, class Stored>
-  __device__ __forceinline__ static void load_through_registers(
-      SharedTile<P, kTokens, kColumns>& tile, const GlobalMatrix<Stored>& source) {
-#pragma unroll 1
-    for (int row = 0; row < kTokens; row += kRowsAtOnce) {
-      TileInFlight<Stored, kRowsAtOnce, kColumns, kLoaderThreads> rows;
-      rows.load(source.from_row(row));
-      rows.store(source, tile, row);
-    }
-  }
-
+  // One loader takes k and v; the other takes q and the gates.
+  template <class Stored>
   __device__ __forceinline__ void loader_warp(bool takes_gates) const {
-    const GateReader gates(p_, head_);
-    const int key_head = p_.key_head_of(head_);
-    RawGates next = takes_gates ? gates.load(span_, lane_id()) : RawGates{};
+    const auto rows_of = [&](const View<4>& view, int head, int columns) {
+      return GlobalMatrix<Stored>(view, view.offset(span_.batch, span_.begin, head), span_.length, columns);
+    };
+    auto keys = rows_of(takes_gates ? p_.q : p_.k, p_.key_head_of(head_), p_.key_dim);
+    auto values = rows_of(p_.v, head_, p_.value_dim).from(0, first_value_);
+    const GateReader gates(p_, span_, head_);
+    RawGates next = gates.load(p_, lane_id());
     // Step -1 prepares the first chunk; step -2, if there are stages for it, loads it.
     for (int chunk = 0; chunk < chunks_ + kStages - 1; ++chunk) {
       if (chunk < chunks_) {
         Inputs& in = shared_.inputs[chunk % kStages];
-        load_tile(in.k, p_.k, key_head, 0, p_.key_dim, chunk);
-        load_tile(in.q, p_.q, key_head, 0, p_.key_dim, chunk);
-        load_tile(in.v, p_.v, head_, first_value_, p_.value_dim - first_value_, chunk);
+        load_tile(takes_gates ? in.q : in.k, keys);
+        keys = keys.from(kTokens);
         if (takes_gates) {
-          const Gates token = gates.activate(next);
-          next = gates.load(span_, (chunk + 1) * kTokens + lane_id());
-          const GateSum sum = warp_running_sum<GateSum>(token.log2_decay);
+          const float log2_decay = gates.log2_decay(p_, next);
+          const float beta = gates.beta(p_, next);
+          next = gates.load(p_, (chunk + 1) * kTokens + lane_id());
+          gates.prefetch(p_, (chunk + 3) * kTokens + lane_id());
+          const GateSum sum = warp_running_sum<GateSum>(log2_decay);
           if (lane_id() < kTokens) {
             in.gate_sum[lane_id()] = sum;
-            in.beta[lane_id()] = token.beta;
+            in.beta[lane_id()] = beta;
           }
+        } else {
+          load_tile(in.v, values);
+          values = values.from(kTokens);
         }
       }
       if constexpr (!kSplit) {
@@ -195,18 +200,27 @@ class Forward {
     });
   }
 
-  __device__ __forceinline__ void form_t(const Inputs& in, Factors& out) const {
-    Block gram[kTokenBlocks][kTokenBlocks] = {};
+  // The blocks of a b^T from the diagonal to kBand blocks below it.
+  template <int kBand>
+  __device__ __forceinline__ static void multiply_rows(Block (&product)[kTokenBlocks][kTokenBlocks],
+                                                       const SharedTile<P, kTokens, kKeyDim>& a,
+                                                       const SharedTile<P, kTokens, kKeyDim>& b) {
 #pragma unroll
     for (int column = 0; column < kKeyDim; column += kBlock) {
-      Left<P> keys[kTokenBlocks];
+      Right<P> right[kTokenBlocks];
 #pragma unroll
       for (int i = 0; i < kTokenBlocks; ++i) {
-        keys[i] = in.k.left(i * kBlock, column);
+        const Left<P> left = a.left(i * kBlock, column);
+        right[i] = b.right_transposed(i * kBlock, column);
 #pragma unroll
-        for (int j = 0; j <= i; ++j) multiply_add(gram[i][j], keys[i], transposed(keys[j]));
+        for (int j = max(i - kBand, 0); j <= i; ++j) multiply_add(product[i][j], left, right[j]);
       }
     }
+  }
+
+  __device__ __forceinline__ void form_t(const Inputs& in, Factors& out) const {
+    Block gram[kTokenBlocks][kTokenBlocks] = {};
+    multiply_rows<1>(gram, in.k, in.k);
 #pragma unroll
     for (int i = 0; i < kTokenBlocks; ++i) {
       const auto norm = p_.normalize_qk ? norm_factors(diagonal_of(gram[i][i])) : AlongRows(1.F, 1.F);
@@ -246,22 +260,12 @@ class Forward {
 
   __device__ __forceinline__ void form_p(const Inputs& in, Factors& out) const {
     Block scores[kTokenBlocks][kTokenBlocks] = {};
-    Block squares[kTokenBlocks] = {};
-#pragma unroll
-    for (int column = 0; column < kKeyDim; column += kBlock) {
-      Right<P> keys[kTokenBlocks];
-#pragma unroll
-      for (int i = 0; i < kTokenBlocks; ++i) {
-        const Left<P> queries = in.q.left(i * kBlock, column);
-        keys[i] = in.k.right_transposed(i * kBlock, column);
-#pragma unroll
-        for (int j = 0; j <= i; ++j) multiply_add(scores[i][j], queries, keys[j]);
-        if (p_.normalize_qk) multiply_add(squares[i], queries, transposed(queries));
-      }
-    }
+    Block squares[kTokenBlocks][kTokenBlocks] = {};
+    if (p_.normalize_qk) multiply_rows<0>(squares, in.q, in.q);
+    multiply_rows<1>(scores, in.q, in.k);
 #pragma unroll
     for (int i = 0; i < kTokenBlocks; ++i) {
-      const auto norm = p_.normalize_qk ? norm_factors(diagonal_of(squares[i])) : AlongRows(1.F, 1.F);
+      const auto norm = p_.normalize_qk ? norm_factors(diagonal_of(squares[i][i])) : AlongRows(1.F, 1.F);
       const AlongRows<float> factor(p_.scale * norm.at[0], p_.scale * norm.at[1]);
       factor.store(out.query + i * kBlock);
 #pragma unroll
@@ -279,19 +283,45 @@ class Forward {
     }
   }
 
+  // The transposed state, from this lane's first element.
+  __device__ __forceinline__ GlobalMatrix<AnyLayout> rows_of_state(const View<4>& states, int first_value) const {
+    const View<3> transpose{states.data, states.dtype, {0, states.stride[3], states.stride[2]}};
+    return GlobalMatrix<AnyLayout>(transpose, states.offset(sequence_, head_), p_.value_dim, p_.key_dim)
+        .from(first_value + row_of(0), column_of(0));
+  }
+
   __device__ __forceinline__ void state_warp(int column) const {
     const int first_value = first_value_ + column;
     const bool idle = first_value >= p_.value_dim || sequence_ >= p_.sequences;
     StateRows<P, kKeyBlocks> state;
     state.clear();
-    if (!idle) state.load(p_, {sequence_, head_, first_value});
+    if (!idle && p_.initial_state.present()) {
+      const auto initial = rows_of_state(p_.initial_state, first_value);
+#pragma unroll
+      for (int j = 0; j < kKeyBlocks; ++j) {
+        state.z[j] = make_block([&](int e) {
+          return __uint_as_float(initial.template load<1>((e & 2) * 4, j * kBlock + e % 2 + e / 4 * 8).word[0]);
+        });
+      }
+#pragma unroll
+      for (int j = 0; j < kKeyBlocks; ++j) {
+        state.z[j] = make_block([&](int e) { return widen(__float_as_uint(state.z[j].x[e]), p_.initial_state.dtype); });
+      }
+    }
     if constexpr (kStages > 2) end_step();
     end_step();
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (!idle) advance(state, chunk, column);
       end_step();
     }
-    if (!idle) state.store(p_, {sequence_, head_, first_value});
+    if (idle || !p_.final_state.present()) return;
+    const auto final = rows_of_state(p_.final_state, first_value);
+#pragma unroll
+    for (int i = 0; i < 8 * kKeyBlocks; ++i) {
+      const int key = i % 2 + i / 4 * 8;
+      const uint32_t bits[] = {__float_as_uint(state.z[i / 8].x[i % 8] * state.unscale())};
+      store_if(final.address((i & 2) * 4, key), bits, final.holds((i & 2) * 4, key));
+    }
   }
 
   __device__ __forceinline__ void advance(StateRows<P, kKeyBlocks>& state, int chunk,
@@ -343,32 +373,42 @@ class Forward {
       for (int key = 0; key < kKeyBlocks; ++key) {
         multiply_add(state.z[key], written, in.k.right(j * kBlock, key * kBlock));
       }
-      store_output(scaled(output[j], state.unscale()), chunk * kTokens + j * kBlock,
-                   first_value_ + column);
+      output[j] = scaled(output[j], state.unscale());
+    }
+    store_output(output, chunk * kTokens, first_value_ + column);
+  }
+
+  // Stores a chunk of O^T.
+  __device__ __forceinline__ void store_output(const Block (&output)[kTokenBlocks], int token, int value) const {
+    const int64_t origin = p_.o.offset(span_.batch, span_.begin + token, head_, value);
+    const int rows = span_.length - token;
+    if (!params_.vectorizable) {
+      store_elements(output, GlobalMatrix<AnyLayout>(p_.o, origin, rows, p_.value_dim - value));
+    } else if constexpr (kSplit) {
+      store_elements(output, GlobalMatrix<float>(p_.o, origin, rows, p_.value_dim - value));
+    } else {
+      const auto o = GlobalMatrix<Element>(p_.o, origin, rows, p_.value_dim - value).from(row_of(0), column_of(0));
+#pragma unroll
+      for (int j = 0; j < kTokenBlocks; ++j) {
+        const Right<P> pairs = to_right(to_left<P>(output[j]));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int row = j * kBlock + i / 2 * 8;
+          const uint32_t pair[] = {pairs.plane[0][i]};
+          store_if(o.address(row, i % 2 * 8), pair, o.holds(row, i % 2 * 8));
+        }
+      }
     }
   }
 
-  // Stores a block of O^T.
-  __device__ __forceinline__ void store_output(const Block& block, int token, int value) const {
-    const int64_t origin = p_.o.offset(span_.batch, span_.begin + token, head_, value);
-    const int rows = span_.length - token;
-    if constexpr (!kSplit) {
-      if (params_.vectorizable) {
-        const GlobalMatrix<Element> o(p_.o, origin, rows, p_.value_dim - value);
-        const Right<P> pairs = to_right(to_left<P>(block));
+  template <class Stored>
+  __device__ __forceinline__ static void store_elements(const Block (&output)[kTokenBlocks],
+                                                        const GlobalMatrix<Stored>& o) {
+    const auto mine = o.from(column_of(0), row_of(0));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int row = row_of(0) + i / 2 * 8;
-          const int column = column_of(0) + i % 2 * 8;
-          if (!o.holds(row, column)) continue;
-          *reinterpret_cast<uint32_t*>(o.address(row, column)) = pairs.plane[0][i];
-        }
-        return;
-      }
+    for (int i = 0; i < 8 * kTokenBlocks; ++i) {
+      mine.store(i % 2 + i / 4 * 8, (i & 2) * 4, Floats<1>{{output[i / 8].x[i % 8]}});
     }
-    const GlobalMatrix<AnyLayout> o(p_.o, origin, rows, p_.value_dim - value);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) o.store(column_of(e), row_of(e), Floats<1>{{block.x[e]}});
   }
 
   const ForwardParams& params_;
@@ -382,7 +422,7 @@ class Forward {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks)
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardParams params) {
   Kernel(params).run();
 }

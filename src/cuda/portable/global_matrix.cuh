@@ -20,7 +20,7 @@ inline constexpr int kRowAxis = Rank == 5 ? 3 : 1;
 
 template <int Rank>
 bool is_vectorizable(const View<Rank>& view, DType dtype, int columns) {
-  constexpr int64_t kLongestStride = int64_t{1} << 22;  // offsets within 256 rows fit 32 bits
+  constexpr int64_t kLongestStride = int64_t{1} << 28;  // in bytes, it fits 32 bits
   const int64_t stride = view.stride[kRowAxis<Rank>];
   return view.dtype == dtype && columns % kVector == 0 && stride >= 0 && stride <= kLongestStride &&
          has_aligned_rows(view, kVector * size_of(dtype));
@@ -31,11 +31,13 @@ struct Floats {
   float at[N];
 };
 
+// Move the origin to a thread's first element with from(), and give loads and stores constant
+// indices: each then costs two or three instructions.
 template <class Element>
 class GlobalMatrix {
   static constexpr bool kAny = std::is_same_v<Element, AnyLayout>;
   static constexpr bool kPacked = !kAny && sizeof(Element) == 2;
-  using Stride = std::conditional_t<kAny, int64_t, int>;
+  using Bytes = std::conditional_t<kAny, int64_t, int>;
 
  public:
   // N elements as they were loaded. Widening them waits for the load.
@@ -50,37 +52,39 @@ class GlobalMatrix {
                                           int columns)
       : dtype_(view.dtype),
         data_(static_cast<char*>(view.data) + origin * element_bytes()),
-        row_stride_(static_cast<Stride>(view.stride[kRowAxis<Rank>])),
-        column_stride_(kAny ? static_cast<Stride>(view.stride[Rank - 1]) : 1),
+        row_bytes_(static_cast<Bytes>(view.stride[kRowAxis<Rank>]) * element_bytes()),
+        column_bytes_(kAny ? static_cast<Bytes>(view.stride[Rank - 1]) * element_bytes()
+                           : element_bytes()),
         rows_(rows),
         columns_(columns) {}
 
-  // The part of the matrix from `row` on.
-  __device__ __forceinline__ GlobalMatrix from_row(int row) const {
+  __device__ __forceinline__ GlobalMatrix from(int row, int column = 0) const {
     GlobalMatrix rest = *this;
-    rest.data_ += static_cast<int64_t>(row) * row_stride_ * element_bytes();
+    rest.data_ = address(row, column);
     rest.rows_ -= row;
+    rest.columns_ -= column;
     return rest;
   }
 
   __device__ __forceinline__ bool holds(int row, int column) const {
-    return row < rows_ && column < columns_;
+    return (row < rows_) & (column < columns_);
   }
 
   __device__ __forceinline__ char* address(int row, int column) const {
-    return data_ + static_cast<int64_t>(offset(row, column)) * element_bytes();
+    if constexpr (kAny) return data_ + row * row_bytes_ + column * column_bytes_;
+    else return stepped(data_, row, row_bytes_) + column * column_bytes_;
   }
 
   template <int N>
   __device__ __forceinline__ Raw<N> load(int row, int column) const {
-    Raw<N> raw{};
+    Raw<N> raw;
     if constexpr (kAny) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (holds(row, column + i)) raw.word[i] = load_bits(data_, dtype_, offset(row, column + i));
+        raw.word[i] = load_bits_if(address(row, column + i), dtype_, holds(row, column + i));
       }
-    } else if (holds(row, column)) {
-      raw = *reinterpret_cast<const Raw<N>*>(address(row, column));
+    } else {
+      load_if(raw.word, address(row, column), holds(row, column));
     }
     return raw;
   }
@@ -105,7 +109,7 @@ class GlobalMatrix {
     if constexpr (kAny) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (holds(row, column + i)) store_float(data_, dtype_, offset(row, column + i), floats.at[i]);
+        if (holds(row, column + i)) store_float(address(row, column + i), dtype_, floats.at[i]);
       }
     } else {
       Raw<N> raw;
@@ -117,36 +121,36 @@ class GlobalMatrix {
           raw.word[i] = __float_as_uint(floats.at[i]);
         }
       }
-      if (holds(row, column)) *reinterpret_cast<Raw<N>*>(address(row, column)) = raw;
+      store_if(address(row, column), raw.word, holds(row, column));
     }
   }
 
-  // Asks L2 for the first kRows x kColumns elements; `threads` threads share the asking.
-  template <int kRows, int kColumns>
-  __device__ __forceinline__ void prefetch(int thread, int threads) const {
-    constexpr int kPiece = kPacked ? 32 : 16;  // 64 bytes, what L2 fetches at once
-    constexpr int kPieces = kColumns / kPiece;
-#pragma unroll 1
-    for (int piece = thread; piece < kRows * kPieces; piece += threads) {
-      const int row = piece / kPieces;
-      const int column = piece % kPieces * kPiece;
-      if (holds(row, column)) prefetch_to_l2(address(row, column));
-    }
+  // Asks L2 for the 64 bytes around an element.
+  __device__ __forceinline__ void prefetch(int row, int column) const {
+    if (holds(row, column)) prefetch_to_l2(address(row, column));
   }
+
+  // The same for the first kRows x kColumns elements, by kThreads threads together.
+  template <int kRows, int kColumns, int kThreads>
+  __device__ __forceinline__ void prefetch() const {
+    constexpr int kInRow = kColumns / kPrefetchedColumns;
+    const int thread = threadIdx.x % kThreads;
+    const GlobalMatrix mine = from(thread / kInRow, thread % kInRow * kPrefetchedColumns);
+#pragma unroll
+    for (int row = 0; row < kRows; row += kThreads / kInRow) mine.prefetch(row, 0);
+  }
+
+  static constexpr int kPrefetchedColumns = kPacked ? 32 : 16;
 
  private:
   __device__ __forceinline__ int element_bytes() const {
     return kAny ? size_of(dtype_) : static_cast<int>(sizeof(Element));
   }
 
-  __device__ __forceinline__ Stride offset(int row, int column) const {
-    return row * row_stride_ + column * column_stride_;
-  }
-
   DType dtype_;
   char* data_;
-  Stride row_stride_;
-  Stride column_stride_;
+  Bytes row_bytes_;
+  Bytes column_bytes_;
   int rows_;
   int columns_;
 };

@@ -17,33 +17,30 @@ struct Shared {
   float value_factor[kChunk];
 };
 
-GDN_HOST_DEVICE int blocks_per_chunk(const StageShape& shape) {
-  return ceil_div(ceil_div(shape.key_dim, kBlock) + ceil_div(shape.value_dim, kBlock), kWarps);
-}
-
 template <class Element>
-__global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ? 2 : 3)
-    recompute_w_u_kernel(const __grid_constant__ RecomputeWuProblem p) {
+__global__ void __launch_bounds__(kThreads, 2)
+    recompute_w_u_kernel(const __grid_constant__ StageParams<RecomputeWuProblem> p) {
   using ElementOfA = std::conditional_t<std::is_same_v<Element, AnyLayout>, AnyLayout, float>;
   Shared& shared = shared_storage<Shared>();
-  const Chunk chunk(p.shape, blockIdx.x / blocks_per_chunk(p.shape));
-  const int strip = blockIdx.x % blocks_per_chunk(p.shape) * kWarps + warp_id();
+  const Chunk chunk(p, blockIdx.x);
+  const int strip = chunk.tile * kWarps + warp_id();
   const int key_strips = ceil_div(p.shape.key_dim, kBlock);
   const bool of_keys = strip < key_strips;
   const int column = (of_keys ? strip : strip - key_strips) * kBlock;
   const int columns = of_keys ? p.shape.key_dim : p.shape.value_dim;
 
   const auto a = chunk.of<ElementOfA>(p.a, chunk.tokens);
-  const auto input = chunk.of<Element>(of_keys ? p.k : p.v, columns);
+  const auto input = chunk.of<Element>(of_keys ? p.k : p.v, columns).from(0, column);
   TileInFlight<ElementOfA, kChunk, kChunk, kThreads> a_tile;
   StripInFlight<Element> input_strip;
+  const int token = threadIdx.x;
+  const uint32_t g = token < kChunk ? chunk.bits(p.g, token) : 0;
+  const uint32_t beta = token < kChunk ? chunk.bits(p.beta, token) : 0;
   a_tile.load(a);
-  input_strip.load(input, column);
-  if (const int token = threadIdx.x; token < kChunk) {
-    const uint32_t g = chunk.bits(p.g, token);
-    const float beta = widen(chunk.bits(p.beta, token), p.beta.dtype);
-    shared.key_factor[token] = beta * expf(widen(g, p.g.dtype));
-    shared.value_factor[token] = beta;
+  input_strip.load(input, 0);
+  if (token < kChunk) {
+    shared.key_factor[token] = widen(beta, p.beta.dtype) * fast_exp2(kLog2E * widen(g, p.g.dtype));
+    shared.value_factor[token] = widen(beta, p.beta.dtype);
   }
   a_tile.store(a, shared.a);
   if (chunk.tokens % kVector != 0) {
@@ -58,25 +55,16 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
   if (column >= columns) return;
 
   const float* factors = of_keys ? shared.key_factor : shared.value_factor;
-  Left<Split> weighted[kChunkBlocks];
+  Block sums[kChunkBlocks] = {};
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
-    weighted[j] = to_left<Split>(scaled_columns(input_strip.block(input, j), factors + j * kBlock));
+    const Block weighted = scaled_columns(input_strip.block(input, j), factors + j * kBlock);
+    multiply_add_row(sums, to_left<Split>(weighted),
+                     [&](int i) { return shared.a.right_transposed(i * kBlock, j * kBlock); });
   }
-  const auto output = chunk.of<Element>(of_keys ? p.w : p.u, columns);
+  const auto output = chunk.of<Element>(of_keys ? p.w : p.u, columns).from(0, column);
 #pragma unroll
-  for (int row = 0; row < kChunk; row += 2 * kBlock) {
-    Block sums[2] = {};
-#pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        multiply_add(sums[i], weighted[j], shared.a.right_transposed(row + i * kBlock, j * kBlock));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) store_transposed(output, row + i * kBlock, column, sums[i]);
-  }
+  for (int i = 0; i < kChunkBlocks; ++i) store_transposed(output, i * kBlock, sums[i]);
 }
 
 }  // namespace
@@ -87,9 +75,11 @@ void run(const RecomputeWuProblem& p, const Launch& launch) {
       is_vectorizable(p.k, dtype, p.shape.key_dim) && is_vectorizable(p.w, dtype, p.shape.key_dim) &&
       is_vectorizable(p.v, dtype, p.shape.value_dim) &&
       is_vectorizable(p.u, dtype, p.shape.value_dim) && is_vectorizable(p.a, DType::kFloat32, kChunk);
-  const Grid grid{count_chunks(p.shape) * blocks_per_chunk(p.shape), kThreads, sizeof(Shared)};
+  const int strips = ceil_div(p.shape.key_dim, kBlock) + ceil_div(p.shape.value_dim, kBlock);
+  const StageParams params(p, ceil_div(strips, kWarps));
+  const Grid grid{params.count(), kThreads, sizeof(Shared)};
   with_element(vectorizable, dtype, [&]<class Element>(Element) {
-    start<recompute_w_u_kernel<Element>>(grid, launch, p);
+    start<recompute_w_u_kernel<Element>>(grid, launch, params);
   });
 }
 

@@ -68,18 +68,17 @@ class TileInFlight {
 
  public:
   __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int first_column = 0) {
+    const auto mine = source.from(row(0), first_column + column());
 #pragma unroll
-    for (int i = 0; i < kRows / kRowStep; ++i) {
-      raw_[i] = source.template load<kVector>(row(i), first_column + column());
-    }
+    for (int i = 0; i < kRows / kRowStep; ++i) raw_[i] = mine.template load<kVector>(i * kRowStep, 0);
   }
 
   template <class Tile>
   __device__ __forceinline__ void store(const GlobalMatrix<Element>& source, Tile& tile,
-                                        int first_row = 0) const {
+                                        int first_row = 0, int first_column = 0) const {
 #pragma unroll
     for (int i = 0; i < kRows / kRowStep; ++i) {
-      tile.store(first_row + row(i), column(), source.widened(raw_[i]));
+      tile.store(first_row + row(i), first_column + column(), source.widened(raw_[i]));
     }
   }
 

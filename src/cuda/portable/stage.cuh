@@ -7,27 +7,48 @@
 #pragma once
 
 #include "cuda/backends.hpp"
+#include "cuda/common/divisor.hpp"
 #include "cuda/portable/shared_tile.cuh"
 
 namespace gdn::cuda::portable {
 
 inline constexpr int kChunkBlocks = kChunk / kBlock;
 
-// One chunk of one head.
+// A stage's problem, and how its blocks are numbered: tiles of columns count fastest, then heads, so
+// that blocks which run together read neighbouring memory.
+template <class Problem>
+struct StageParams : Problem {
+  Divisor tiles, heads, chunks;
+
+  StageParams(const Problem& p, int tiles_in_head)
+      : Problem(p), tiles(tiles_in_head), heads(p.shape.heads), chunks(p.shape.chunks()) {}
+
+  GDN_HOST_DEVICE int count() const {
+    return this->shape.batch * chunks.value() * heads.value() * tiles.value();
+  }
+};
+
+// One tile of one chunk of one head.
 struct Chunk {
   int batch;
   int index;
   int head;
+  int tile;
   int first_token;
   int tokens;
 
-  // Heads count fastest, so blocks that run together read neighbouring memory.
-  __device__ __forceinline__ Chunk(const StageShape& shape, unsigned number)
-      : batch(number / shape.heads / shape.chunks()),
-        index(number / shape.heads % shape.chunks()),
-        head(number % shape.heads),
-        first_token(index * kChunk),
-        tokens(min(shape.tokens - first_token, kChunk)) {}
+  template <class Problem>
+  __device__ __forceinline__ Chunk(const StageParams<Problem>& p, int number) {
+    const Divisor::Result by_tile = p.tiles.divide(number);
+    const Divisor::Result by_head = p.heads.divide(by_tile.quotient);
+    const Divisor::Result by_chunk = p.chunks.divide(by_head.quotient);
+    batch = by_chunk.quotient;
+    index = by_chunk.remainder;
+    head = by_head.remainder;
+    tile = by_tile.remainder;
+    first_token = index * kChunk;
+    tokens = min(p.shape.tokens - first_token, kChunk);
+  }
 
   template <class Element>
   __device__ __forceinline__ GlobalMatrix<Element> of(const View<4>& view, int columns) const {
@@ -43,10 +64,6 @@ struct Chunk {
   }
 };
 
-inline int64_t count_chunks(const StageShape& shape) {
-  return int64_t{shape.batch} * shape.chunks() * shape.heads;
-}
-
 // Calls start(Element{}) with the element type of `dtype`, or with AnyLayout.
 template <class Function>
 void with_element(bool vectorizable, DType dtype, Function start) {
@@ -60,11 +77,10 @@ void with_element(bool vectorizable, DType dtype, Function start) {
 template <class Element>
 class BlockInFlight {
  public:
-  __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int row, int column) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      raw_[half] = source.template load<4>(row + row_of(2 * half), column + 2 * column_of(0));
-    }
+  __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int column) {
+    const auto mine = source.from(row_of(0), 2 * column_of(0));
+    raw_[0] = mine.template load<4>(0, column);
+    raw_[1] = mine.template load<4>(8, column);
   }
 
   __device__ __forceinline__ Block block(const GlobalMatrix<Element>& source) const {
@@ -78,15 +94,13 @@ class BlockInFlight {
   typename GlobalMatrix<Element>::template Raw<4> raw_[2];
 };
 
-// Stores a block with interleaved columns; this lane's two rows go to `rows`.
-template <class Element>
-__device__ __forceinline__ void store_block(const GlobalMatrix<Element>& target, AlongRows<int> rows,
-                                            int column, const Block& block) {
-#pragma unroll
-  for (int i = 0; i < 4; i += 2) {
-    const Floats<4> floats{{block.x[i], block.x[i + 4], block.x[i + 1], block.x[i + 5]}};
-    target.store(rows[i], column + 2 * column_of(0), floats);
-  }
+// Stores a block with interleaved columns, and with interleaved rows too if kBothAxes.
+template <bool kBothAxes, class Element>
+__device__ __forceinline__ void store_block(const GlobalMatrix<Element>& target, int row,
+                                            const Block& block) {
+  const auto mine = target.from((kBothAxes ? 2 : 1) * row_of(0), 2 * column_of(0));
+  mine.store(row, 0, Floats<4>{{block.x[0], block.x[4], block.x[1], block.x[5]}});
+  mine.store(row + (kBothAxes ? 1 : 8), 0, Floats<4>{{block.x[2], block.x[6], block.x[3], block.x[7]}});
 }
 
 // The transpose of a chunk's 64 x 16 strip: four blocks whose rows are its interleaved columns.
@@ -94,11 +108,9 @@ template <class Element>
 class StripInFlight {
  public:
   __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int column) {
+    const auto mine = source.from(column_of(0), 2 * row_of(0));
 #pragma unroll
-    for (int i = 0; i < 4 * kChunkBlocks; ++i) {
-      const int row = i / 4 * kBlock + column_of(i % 2 + (i & 2) * 2);
-      raw_[i] = source.template load<2>(row, column + 2 * row_of(0));
-    }
+    for (int i = 0; i < 4 * kChunkBlocks; ++i) raw_[i] = mine.template load<2>(i / 2 * 8 + i % 2, column);
   }
 
   __device__ __forceinline__ Block block(const GlobalMatrix<Element>& source, int index) const {
@@ -113,11 +125,12 @@ class StripInFlight {
 // Stores the transpose of a block whose rows are interleaved columns of the target.
 template <class Element>
 __device__ __forceinline__ void store_transposed(const GlobalMatrix<Element>& target, int row,
-                                                 int column, const Block& block) {
+                                                 const Block& block) {
+  const auto mine = target.from(column_of(0), 2 * row_of(0));
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
     const int i = pair % 2 + pair / 2 * 4;
-    target.store(row + column_of(i), column + 2 * row_of(0), Floats<2>{{block.x[i], block.x[i + 2]}});
+    mine.store(row + pair / 2 * 8 + pair % 2, 0, Floats<2>{{block.x[i], block.x[i + 2]}});
   }
 }
 

@@ -1,0 +1,212 @@
+// How a preparer moves data between a stage and device memory. One thread of one warp starts every
+// copy; all the warps call these functions, once the stage is free.
+#pragma once
+
+#include "cuda/common/scalars.cuh"
+#include "cuda/hopper/pipeline.cuh"
+
+namespace gdn::cuda::hopper {
+
+inline constexpr int kGateWarp = 0;
+inline constexpr int kCopierWarp = 1;
+
+// Without kOutputs, nothing ever leaves through a stage.
+template <int kKeyTiles, bool kOutputs>
+class Copier {
+ public:
+  // `barrier` names the warpgroup's own barrier.
+  __device__ __forceinline__ Copier(const ForwardParams& params, int warp, int barrier)
+      : params_(params), p_(params.problem), warp_(warp), barrier_(barrier) {}
+
+  __device__ __forceinline__ void load_keys(Stage& stage, const Task& task, int chunk) const {
+    if (!params_.aligned_inputs) return gather_chunk(stage, task, chunk);
+    as_copier([&] {
+      if (kOutputs && stage.outgoing == Outgoing::kState) empty(stage);
+      const Coordinates at = Box::of(task.span, chunk).at(task.unit.key_head, 0);
+      const bool outputs = kOutputs && chunk >= task.first_output_chunk;
+      stage.loaded.arrive_expecting((outputs ? 2 : 1) * kKeyTiles * sizeof(Tile));
+      load_tiles<kKeyTiles>(stage.k, params_.k, at, stage.loaded);
+      if (outputs) load_tiles<kKeyTiles>(stage.q, params_.q, at, stage.loaded);
+      if (kOutputs && stage.outgoing == Outgoing::kOutput) send_output(stage);
+    });
+  }
+
+  // This comes a while after load_keys(), when the last output has had time to leave.
+  __device__ __forceinline__ void load_values(Stage& stage, const Task& task, int chunk) const {
+    if (!params_.aligned_inputs) return;
+    as_copier([&] {
+      const Coordinates at = Box::of(task.span, chunk).at(task.unit.head, first_value(task));
+      if (kOutputs) wait_until_stores_have_read();
+      stage.t_ready.arrive_expecting(sizeof(stage.v));
+      load_tiles<2>(stage.v, params_.v, at, stage.t_ready);
+      expect_output(stage, task, chunk, at);
+    });
+  }
+
+  // Brings a later chunk's keys and queries as far as L2.
+  __device__ __forceinline__ void prefetch(const Task& task, int chunk) const {
+    if (!params_.aligned_inputs || chunk >= task.end_chunk) return;
+    as_copier([&] {
+      const Box box = Box::of(task.span, chunk);
+#pragma unroll
+      for (int i = 0; i < kKeyTiles; ++i) {
+        const Coordinates at = box.at(task.unit.key_head, i * kTileSide);
+        prefetch_box(params_.k, at);
+        if (kOutputs && chunk >= task.first_output_chunk) prefetch_box(params_.q, at);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void load_summary(Stage& stage, const Summary& summary) const {
+    constexpr int kTileBytes = sizeof(summary.m) + sizeof(summary.n);
+    as_copier([&] {
+      empty(stage);
+      stage.loaded.arrive_expecting(kTileBytes + sizeof(summary.scales));
+      load_bytes(stage.summary_m(), summary.m, kTileBytes, stage.loaded);
+      load_bytes(&stage.scales, &summary.scales, sizeof(summary.scales), stage.loaded);
+      stage.t_ready.arrive();
+    });
+  }
+
+  __device__ __forceinline__ void exchange_states(Stage& stage, const Task& task) const {
+    const bool incoming = task.start == Task::kInitialState;
+    flush(stage);
+    if (incoming && !params_.aligned_state) gather_state(stage, task);
+    as_copier([&] {
+      const bool copied = incoming && params_.aligned_state;
+      stage.loaded.arrive_expecting(copied ? sizeof(StateImage) : 0);
+      Coordinates at = state_origin(task.sequence, task.unit.head, task.unit.first_value);
+#pragma unroll 1
+      for (int i = 0; copied && i < kStateBoxes; ++i, at.at[0] += kStateBoxWidth) {
+        load_box(stage.state().box[i], params_.initial_state, at, stage.loaded);
+      }
+      const Task::Finished& finished = task.finished;
+      stage.outgoing = finished.exists ? Outgoing::kState : Outgoing::kNothing;
+      stage.destination = state_origin(finished.sequence, finished.head, finished.first_value);
+      stage.t_ready.arrive();
+    });
+  }
+
+  __device__ __forceinline__ void flush(Stage& stage) const {
+    as_copier([&] { empty(stage); });
+  }
+
+ private:
+  static constexpr int kStateBoxes = kUnitValues / kStateBoxWidth;
+
+  template <class Function>
+  __device__ __forceinline__ void as_copier(Function function) const {
+    if (warp_ != kCopierWarp) return;
+    if (is_elected()) function();
+    __syncwarp();
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ static void load_tiles(Tile* tiles, const CUtensorMap& map, Coordinates at,
+                                                    Barrier& done) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i, at.at[0] += kTileSide) load_box(tiles + i, map, at, done);
+  }
+
+  __device__ __forceinline__ Coordinates state_origin(int sequence, int head, int first_value) const {
+    const int inner = params_.keys_inner ? 0 : first_value;
+    return {{inner, first_value - inner, head, sequence, 0}};
+  }
+
+  // M is the recurrence from the identity with V = 0, which columns past the last one supply.
+  __device__ __forceinline__ int first_value(const Task& task) const {
+    return !kOutputs && task.start == Task::kIdentity ? p_.value_dim : task.unit.first_value;
+  }
+
+  __device__ __forceinline__ static void expect_output(Stage& stage, const Task& task, int chunk,
+                                                       const Coordinates& at) {
+    if (!kOutputs) return;
+    stage.outgoing = chunk >= task.first_output_chunk ? Outgoing::kOutput : Outgoing::kNothing;
+    stage.destination = at;
+  }
+
+  __device__ __forceinline__ void send_output(Stage& stage) const {
+    Coordinates at = stage.destination;
+    store_box(params_.o, at, &stage.v[0]);
+    at.at[0] += kTileSide;
+    store_box(params_.o, at, &stage.v[1]);
+  }
+
+  // Stores whatever the stage holds, and waits until it may be overwritten.
+  __device__ __forceinline__ void empty(Stage& stage) const {
+    if (!kOutputs || stage.outgoing == Outgoing::kNothing) return;
+    const bool state = stage.outgoing == Outgoing::kState;
+    Coordinates at = stage.destination;
+#pragma unroll 1
+    for (int i = 0; i < (state ? kStateBoxes : 2); ++i, at.at[0] += state ? kStateBoxWidth : kTileSide) {
+      const void* source = state ? static_cast<void*>(stage.state().box[i]) : &stage.v[i];
+      store_box(state ? params_.final_state : params_.o, at, source);
+    }
+    stage.outgoing = Outgoing::kNothing;
+    wait_until_stores_have_read();
+  }
+
+  // What TMA cannot follow, the whole warpgroup gathers.
+
+  __device__ __forceinline__ void gather_state(Stage& stage, const Task& task) const {
+    constexpr int kAtOnce = 8;
+    const View<4>& states = p_.initial_state;
+    const int inner = threadIdx.x % kWarpgroupThreads;
+    barrier_sync(barrier_, kWarpgroupThreads);
+#pragma unroll 1
+    for (int first = 0; first < kUnitValues; first += kAtOnce) {
+      uint32_t bits[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int key = params_.keys_inner ? inner : first + i;
+        const int value = task.unit.first_value + (params_.keys_inner ? first + i : inner);
+        bits[i] = load_bits_if(element_address(states, states.offset(task.sequence, task.unit.head, key, value)),
+                               states.dtype, key < p_.key_dim && value < p_.value_dim);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) stage.state().at(first + i, inner) = widen(bits[i], states.dtype);
+    }
+    barrier_sync(barrier_, kWarpgroupThreads);
+  }
+
+  __device__ __forceinline__ void gather_chunk(Stage& stage, const Task& task, int chunk) const {
+    flush(stage);
+    barrier_sync(barrier_, kWarpgroupThreads);
+    const int first = chunk * kChunk;
+#pragma unroll 1
+    for (int tile = 0; tile < 6; ++tile) {  // k, q and v lie one after another
+      const bool values = tile >= 4;
+      const bool queries = tile / 2 == 1;
+      if (queries && chunk < task.first_output_chunk) continue;
+      const View<4>& view = values ? p_.v : queries ? p_.q : p_.k;
+      const int first_column = (values ? first_value(task) : 0) + tile % 2 * kTileSide;
+      const int columns = (values ? p_.value_dim : p_.key_dim) - first_column;
+      const auto* origin = static_cast<const uint16_t*>(view.data) +
+                           view.offset(task.span.batch, task.span.begin + first,
+                                       values ? task.unit.head : task.unit.key_head, first_column);
+      const bool tokens_adjacent = view.stride[1] == 1;
+#pragma unroll 1
+      for (int i = threadIdx.x % kWarpgroupThreads; i < kChunk * 8; i += kWarpgroupThreads) {
+        const int row = tokens_adjacent ? i % kChunk : i / 8;
+        const int column = 8 * (tokens_adjacent ? i / kChunk : i % 8);
+        (stage.k + tile)->piece_at(row, column) =
+            gather_piece(origin + row * view.stride[1] + column * view.stride[3], view.stride[3],
+                         first + row < task.span.length ? columns - column : 0);
+      }
+    }
+    publish_to_async_units();
+    barrier_sync(barrier_, kWarpgroupThreads);
+    as_copier([&] {
+      expect_output(stage, task, chunk, Box::of(task.span, chunk).at(task.unit.head, task.unit.first_value));
+      stage.loaded.arrive();
+      stage.t_ready.arrive();
+    });
+  }
+
+  const ForwardParams& params_;
+  const ForwardProblem& p_;
+  int warp_;
+  int barrier_;
+};
+
+}  // namespace gdn::cuda::hopper

@@ -1,0 +1,93 @@
+#include "cuda/hopper/tensor_maps.hpp"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "core/error.hpp"
+#include "cuda/common/launch.hpp"
+#include "cuda/hopper/params.hpp"
+
+namespace gdn::cuda::hopper {
+namespace {
+
+// TMA cannot broadcast or go backwards. An axis of length one has stride zero, and needs neither.
+bool suits_tma(const View<4>& view, const std::array<int, 3>& lengths) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 38;
+  bool suits = has_aligned_rows(view, 16);
+  for (int axis = 0; axis < 3; ++axis) {
+    const int64_t stride = view.stride[axis];
+    suits = suits && (lengths[axis] <= 1 || (stride > 0 && stride < kStrideLimit));
+  }
+  return suits;
+}
+
+cuuint64_t stride_bytes(const View<4>& view, int axis) {
+  return std::max<cuuint64_t>(view.stride[axis] * size_of(view.dtype), 16);
+}
+
+CUtensorMap encode(CUtensorMapDataType type, uintptr_t origin, const std::array<int, 5>& lengths,
+                   const std::array<cuuint64_t, 4>& strides, cuuint32_t box_width, cuuint32_t box_height) {
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "finding the driver's tensor map encoder");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  std::array<cuuint64_t, 5> wide_lengths;
+  std::ranges::copy(lengths, wide_lengths.begin());
+  const cuuint32_t box[5] = {box_width, box_height, 1, 1, 1};
+  const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult result = encode_tiled(&map, type, 5, reinterpret_cast<void*>(origin), wide_lengths.data(),
+                                       strides.data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw Error(GDN_RUNTIME_ERROR, "encoding a tensor map failed with code " + std::to_string(result));
+  }
+  return map;
+}
+
+struct OrientedStates {
+  View<4> view;  // [sequence, head, outer, inner]
+  int outer;
+  int inner;
+};
+
+OrientedStates orient(View<4> view, const ForwardProblem& p, bool keys_inner) {
+  if (!keys_inner) return {view, p.key_dim, p.value_dim};
+  std::swap(view.stride[2], view.stride[3]);
+  return {view, p.value_dim, p.key_dim};
+}
+
+}  // namespace
+
+bool tokens_suit_tma(const View<4>& view, const ForwardProblem& p, int heads) {
+  return suits_tma(view, {p.batch, p.tokens, heads});
+}
+
+CUtensorMap map_tokens(const View<4>& view, const ForwardProblem& p, int heads, int columns) {
+  const cuuint64_t token = stride_bytes(view, 1);
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16, reinterpret_cast<uintptr_t>(view.data) - kChunk * token,
+                {columns, kChunk, heads, p.tokens + 1, p.batch},
+                {token, stride_bytes(view, 2), token, stride_bytes(view, 0)}, kTileSide, kChunk);
+}
+
+bool states_suit_tma(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
+  const auto [oriented, outer, inner] = orient(view, p, keys_inner);
+  return view.dtype == DType::kFloat32 && inner % 4 == 0 &&
+         suits_tma(oriented, {p.sequences, p.value_heads, outer});
+}
+
+CUtensorMap map_states(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
+  const auto [oriented, outer, inner] = orient(view, p, keys_inner);
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT32, reinterpret_cast<uintptr_t>(view.data),
+                {inner, outer, p.value_heads, p.sequences, 1},
+                {stride_bytes(oriented, 2), stride_bytes(oriented, 1), stride_bytes(oriented, 0), 16},
+                kStateBoxWidth, kUnitValues);
+}
+
+}  // namespace gdn::cuda::hopper
