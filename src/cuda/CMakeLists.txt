@@ -13,6 +13,11 @@ add_library(gdn_hopper OBJECT
   hopper/recurrence_float16.cu
   hopper/tensor_maps.cu)
 set_target_properties(gdn_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+# Another nvcc release may allocate registers differently, which must not fail a user's build.
+if(GDN_BUILD_TESTS)
+  include(${PROJECT_SOURCE_DIR}/cmake/ptxas_check.cmake)
+  gdn_check_ptxas(gdn_hopper)
+endif()
 
 add_library(gdn_cuda STATIC
   common/device.cpp
