@@ -1,5 +1,6 @@
 #include "support/stage_case.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <tuple>
 
@@ -37,7 +38,9 @@ const char* name_of(Stage stage) {
 StageCase::StageCase(gdn_dtype dtype, StageSizes sizes, Gates gates) {
   const auto [b, t, h, key_dim, value_dim] = sizes;
   Random random(b + t + h + key_dim + value_dim);
-  arrays["q"] = random.gaussian({b, t, h, key_dim});
+  // The terms that o sums are of size K^-0.5, and its rounding error follows them. The absolute
+  // tolerance is meant for the leaderboard's K = 64, so shorter queries shrink to give that size.
+  arrays["q"] = random.gaussian({b, t, h, key_dim}, std::min(std::sqrt(key_dim / 64.0), 1.0));
   const Array& k = arrays["k"] = random.gaussian({b, t, h, key_dim}, 1 / std::sqrt(key_dim));
   // A short Gaussian key is often long enough to make the recurrence grow.
   if (key_dim < 16) arrays["k"] = unit_rows(k);
