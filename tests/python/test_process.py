@@ -58,6 +58,17 @@ def test_example(capsys):
     assert capsys.readouterr().out.endswith("o [1, 50, 4, 128], state [2, 4, 128, 128]\n")
 
 
+def test_readme_example(capsys):
+    runpy.run_path(str(HERE.parents[1] / "examples" / "forward.py"))
+    assert capsys.readouterr().out == "torch.Size([1, 256, 4, 128])\n"
+
+
+@pytest.mark.parametrize("name", ["forward.py", "forward.cpp"])
+def test_readme_quotes_the_example(name):
+    root = HERE.parents[1]
+    assert (root / "examples" / name).read_text() in (root / "README.md").read_text()
+
+
 def test_package_is_typed_and_versioned():
     assert Path(gated_delta.__file__).with_name("py.typed").is_file()
     assert f"VERSION {gated_delta.__version__}" in (HERE.parents[1] / "CMakeLists.txt").read_text()
