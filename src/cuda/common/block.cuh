@@ -24,6 +24,9 @@ __device__ __forceinline__ int warp_id() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
+// ptxas moves each load down to its use, to save registers; a warp then waits for them one by one.
+__device__ __forceinline__ void keep_loads_above() { __syncwarp(); }
+
 // The place in its block of this lane's element x[i].
 __device__ __forceinline__ int row_of(int i) { return lane_id() / 4 + (i & 2) * 4; }
 __device__ __forceinline__ int column_of(int i) { return lane_id() % 4 * 2 + (i & 1) + (i & 4) * 2; }
@@ -191,6 +194,17 @@ __device__ __forceinline__ Right<P> to_right(const Left<P>& left) {
   return right;
 }
 
+template <class P>
+__device__ __forceinline__ Left<P> transposed_left(const Left<P>& left) {
+  Left<P> result;
+#pragma unroll
+  for (int p = 0; p < P::kPlanes; ++p) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) result.plane[p][i] = transpose_matrix(left.plane[p][i / 2 + i % 2 * 2]);
+  }
+  return result;
+}
+
 // The transpose of a left operand is a right operand made of the same registers.
 template <class P>
 __device__ __forceinline__ Right<P> transposed(const Left<P>& left) {
@@ -234,21 +248,6 @@ __device__ __forceinline__ void multiply_add(Block& sum, const Left<P>& a, const
     multiply_add_planes(sum, a, 0, b, 1);
   }
   multiply_add_planes(sum, a, 0, b, 0);
-}
-
-// sums[i] += a right(i), for i from `first` on. Going plane by plane keeps the instructions that
-// wait for each other apart.
-template <class P, int N, class Function>
-__device__ __forceinline__ void multiply_add_row(Block (&sums)[N], const Left<P>& a, Function right,
-                                                 int first = 0) {
-  Right<P> b[N];
-#pragma unroll
-  for (int i = first; i < N; ++i) b[i] = right(i);
-#pragma unroll
-  for (int part = 2 * (P::kPlanes - 1); part >= 0; --part) {
-#pragma unroll
-    for (int i = first; i < N; ++i) multiply_add_planes(sums[i], a, part / 2, b[i], part % 2);
-  }
 }
 
 template <class P>

@@ -39,10 +39,21 @@ class GateReader {
             load_bits_if(beta_at(p, token), p.beta.dtype, real), real};
   }
 
-  __device__ __forceinline__ void prefetch(const ForwardProblem& p, int token) const {
-    if (token >= length_) return;
-    if (p.g.present()) prefetch_to_l2(g_at(p, token));
-    prefetch_to_l2(beta_at(p, token));
+  // load() in two steps, through two words of shared memory, so that no register waits for it.
+  // A 16-bit element comes in the aligned word around it.
+  __device__ __forceinline__ void fetch(const ForwardProblem& p, int token, uint2& words) const {
+    const auto copy = [&](uint32_t& word, const char* element, DType dtype, bool valid) {
+      const int before = reinterpret_cast<uintptr_t>(element) % 4;
+      if (valid) copy_word_async(shared_address(&word), element - before, before + size_of(dtype));
+    };
+    copy(words.x, g_at(p, token), p.g.dtype, token < length_ && p.g.present());
+    copy(words.y, beta_at(p, token), p.beta.dtype, token < length_);
+  }
+
+  __device__ __forceinline__ RawGates fetched(const ForwardProblem& p, int token, const uint2& words) const {
+    const auto shift = [](const char* element) { return reinterpret_cast<uintptr_t>(element) % 4 * 8; };
+    return {p.g.present() ? words.x >> shift(g_at(p, token)) : 0, words.y >> shift(beta_at(p, token)),
+            token < length_};
   }
 
   __device__ __forceinline__ float log2_decay(const ForwardProblem& p, const RawGates& raw) const {

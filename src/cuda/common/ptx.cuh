@@ -20,11 +20,16 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Volatile, or every address made from it is hoisted out of the loops and holds a register.
+// Compilers hoist every address made from the lane out of the loops, each into a register of its
+// own. Kernels that have none to spare define GDN_RECOMPUTE_LANE.
 __device__ __forceinline__ int lane_id() {
+#ifdef GDN_RECOMPUTE_LANE
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane & 31;
+#else
+  return threadIdx.x % 32;
+#endif
 }
 
 // c (16 x 8) += a (16 x 16) b (16 x 8)
@@ -88,12 +93,10 @@ __device__ __forceinline__ char* stepped(char* base, int index, int step) {
   return result;
 }
 
-// N words from device memory, or zeros if the source is not `valid`. Written in C++, this becomes a
-// branch for each load.
+// Loads N words from device memory if the source is `valid`. Written in C++, this becomes a branch
+// for each load.
 template <int N>
 __device__ __forceinline__ void load_if(uint32_t (&w)[N], const void* source, bool valid) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) w[i] = 0;
   if constexpr (N == 1) {
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.global.b32 %0, [%1];\n}"
                  : "+r"(w[0])
@@ -143,6 +146,11 @@ __device__ __forceinline__ void copy_async(uint32_t target, const void* source, 
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(valid ? 16 : 0)
                : "memory");
+}
+
+// The same for an aligned word, of which the first `bytes` are read.
+__device__ __forceinline__ void copy_word_async(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

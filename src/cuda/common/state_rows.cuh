@@ -44,13 +44,20 @@ struct StateRows {
     return static_cast<int>(__reduce_max_sync(kAllLanes, __float_as_uint(mine)) >> 23) - 127;
   }
 
-  // Call before each chunk. It leaves |z| under 2^10, and so room for the sums of one chunk.
+  // The shift that would leave |z| under 2^10, and so room for the sums of a chunk or two.
+  __device__ __forceinline__ int fitting_shift() const {
+    return kScaled ? min(max(shift + largest_exponent() - 9, 0), 120) : 0;
+  }
+
+  // Returns what z must be multiplied by.
+  __device__ __forceinline__ float change_shift(int wanted) {
+    const float factor = kScaled ? power_of_two(shift - wanted) : 1.0F;
+    shift = wanted;
+    return factor;
+  }
+
   __device__ __forceinline__ void fit_operand_range() {
-    if constexpr (kScaled) {
-      const int wanted = min(max(shift + largest_exponent() - 9, 0), 120);
-      if (wanted != shift) multiply_by(power_of_two(shift - wanted));
-      shift = wanted;
-    }
+    if (const int wanted = fitting_shift(); kScaled && wanted != shift) multiply_by(change_shift(wanted));
   }
 };
 

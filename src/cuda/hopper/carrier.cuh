@@ -78,6 +78,9 @@ class Carrier {
     }
   }
 
+  // Call this between a new state and its first chunk; the chunks then keep it in range.
+  __device__ __forceinline__ void fit_operand_range() { state_.fit_operand_range(); }
+
   // One chunk. Returns its decay.
   template <bool kOutputs>
   __device__ __forceinline__ float advance() {
@@ -87,7 +90,6 @@ class Carrier {
 
     // Z K^T and Z Q^T. The second half of Z Q^T runs while the residual is formed, in the registers
     // of the first half of the operand.
-    state_.fit_operand_range();
     Left<P> z[2][kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) z[j / kTileBlocks][j % kTileBlocks] = to_left<P>(state_.z[j]);
@@ -103,6 +105,10 @@ class Carrier {
       start_times_transposed<true>(output, z[1], &stage.q[1]);
       wgmma_commit();
     }
+    const int next_shift = state_.fitting_shift();
+    const float scale = state_.scale();
+    const float unscale = state_.unscale();
+    const float rescale = state_.change_shift(next_shift);
     stage.t_ready.wait(parity);
     finish<kOutputs ? 1 : 0>(recalled);
 
@@ -110,7 +116,7 @@ class Carrier {
     Left<P> residual[kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kTileBlocks; ++j) {
-      const Block v = scaled(to_block(values.left_transposed<P>(j, row())), state_.scale());
+      const Block v = scaled(to_block(values.left_transposed<P>(j, row())), scale);
       const AlongColumns<float> read(stage.read + j * kBlock);
       residual[j] = to_left<P>(make_block([&](int e) { return v.x[e] - recalled[j].x[e] * read[e]; }));
     }
@@ -120,7 +126,7 @@ class Carrier {
     start_times_transposed<false>(update, residual, &stage.t);
     wgmma_commit();
     const float decay = stage.decay;
-    state_.multiply_by(decay);
+    state_.multiply_by(decay * rescale);
     pin(state_.z);
     stage.p_ready.wait(parity);
     if constexpr (kOutputs) {
@@ -142,7 +148,8 @@ class Carrier {
     Left<P> written[kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kTileBlocks; ++j) {
-      written[j] = to_left<P>(scaled_columns(update[j], stage.write + j * kBlock));
+      const AlongColumns<float> write(stage.write + j * kBlock);
+      written[j] = to_left<P>(make_block([&](int e) { return update[j].x[e] * (write[e] * rescale); }));
     }
     hand_over(written);
     start_times<true>(state_.z, written, stage.k);
@@ -151,7 +158,7 @@ class Carrier {
       finish<1>(output, u);
 #pragma unroll
       for (int j = 0; j < kTileBlocks; ++j) {
-        values.store_transposed(j, row(), to_left<P>(scaled(output[j], state_.unscale())));
+        values.store_transposed(j, row(), to_left<P>(scaled(output[j], unscale)));
       }
       publish_to_async_units();
     }

@@ -135,12 +135,14 @@ class Copier {
   // Stores whatever the stage holds, and waits until it may be overwritten.
   __device__ __forceinline__ void empty(Stage& stage) const {
     if (!kOutputs || stage.outgoing == Outgoing::kNothing) return;
-    const bool state = stage.outgoing == Outgoing::kState;
-    Coordinates at = stage.destination;
+    if (stage.outgoing == Outgoing::kOutput) {
+      send_output(stage);
+    } else {
+      Coordinates at = stage.destination;
 #pragma unroll 1
-    for (int i = 0; i < (state ? kStateBoxes : 2); ++i, at.at[0] += state ? kStateBoxWidth : kTileSide) {
-      const void* source = state ? static_cast<void*>(stage.state().box[i]) : &stage.v[i];
-      store_box(state ? params_.final_state : params_.o, at, source);
+      for (int i = 0; i < kStateBoxes; ++i, at.at[0] += kStateBoxWidth) {
+        store_box(params_.final_state, at, stage.state().box[i]);
+      }
     }
     stage.outgoing = Outgoing::kNothing;
     wait_until_stores_have_read();
@@ -152,17 +154,19 @@ class Copier {
     constexpr int kAtOnce = 8;
     const View<4>& states = p_.initial_state;
     const int inner = threadIdx.x % kWarpgroupThreads;
+    const int values = p_.value_dim - task.unit.first_value;
+    const bool keys_inner = params_.keys_inner;
+    const int rows = inner >= (keys_inner ? p_.key_dim : values) ? 0 : keys_inner ? values : p_.key_dim;
+    const int64_t step = (keys_inner ? states.stride[3] : states.stride[2]) * size_of(states.dtype);
+    const char* element = element_address(
+        states, states.offset(task.sequence, task.unit.head, keys_inner ? inner : 0,
+                              task.unit.first_value + (keys_inner ? 0 : inner)));
     barrier_sync(barrier_, kWarpgroupThreads);
 #pragma unroll 1
     for (int first = 0; first < kUnitValues; first += kAtOnce) {
       uint32_t bits[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int key = params_.keys_inner ? inner : first + i;
-        const int value = task.unit.first_value + (params_.keys_inner ? first + i : inner);
-        bits[i] = load_bits_if(element_address(states, states.offset(task.sequence, task.unit.head, key, value)),
-                               states.dtype, key < p_.key_dim && value < p_.value_dim);
-      }
+      for (int i = 0; i < kAtOnce; ++i, element += step) bits[i] = load_bits_if(element, states.dtype, first + i < rows);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) stage.state().at(first + i, inner) = widen(bits[i], states.dtype);
     }

@@ -1,7 +1,8 @@
 // The warp of a preparer that turns gates into the vectors of a stage. A lane has two tokens.
 //
 // Gates are scattered, slow to arrive and slow to sum. So this warp, which has the least of the
-// inverse to do, works one of its preparer's chunks ahead and parks the sums until the stage is free.
+// inverse to do, fetches them two of its preparer's chunks ahead, sums them one ahead, and parks the
+// sums until the stage is free.
 #pragma once
 
 #include "cuda/common/gates.cuh"
@@ -11,29 +12,34 @@ namespace gdn::cuda::hopper {
 
 class GateWarp {
  public:
-  struct Loaded {
-    RawGates token[2];
-  };
-
   __device__ __forceinline__ void begin(const ForwardProblem& p, const Task& task) {
     __syncwarp();
     if (lane_id() == 0) reader_ = GateReader(p, task.span, task.unit.head);
     __syncwarp();
   }
 
-  __device__ __forceinline__ Loaded load(const ForwardProblem& p, int chunk) const {
+  // Starts the loads for park(chunk). `landing` is 16 bytes of shared memory for this lane.
+  __device__ __forceinline__ void fetch(const ForwardProblem& p, int chunk, uint4& landing) const {
     const GateReader reader = reader_;
-    const int token = chunk * kChunk + 2 * lane_id();
-    return {{reader.load(p, token), reader.load(p, token + 1)}};
+    wait_for_copies<0>();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) reader.fetch(p, chunk * kChunk + 2 * lane_id() + i, reinterpret_cast<uint2*>(&landing)[i]);
+    commit_copies();
   }
 
-  __device__ __forceinline__ void park(const ForwardProblem& p, const Loaded& raw) {
-    const float first = reader_.log2_decay(p, raw.token[0]);
-    const float through_second = warp_running_sum(first + reader_.log2_decay(p, raw.token[1]));
+  __device__ __forceinline__ void park(const ForwardProblem& p, int chunk, uint4& landing) {
+    const GateReader reader = reader_;
+    const int token = chunk * kChunk + 2 * lane_id();
+    wait_for_copies<0>();
+    const uint4 words = landing;
+    const RawGates raw[2] = {reader.fetched(p, token, {words.x, words.y}), reader.fetched(p, token + 1, {words.z, words.w})};
+    const float first = reader.log2_decay(p, raw[0]);
+    const float through_second = warp_running_sum(first + reader.log2_decay(p, raw[1]));
     const float before = __shfl_up_sync(kAllLanes, through_second, 1);
     parked_[lane_id()] = {{(lane_id() == 0 ? 0.0F : before) + first, through_second},
-                          {reader_.beta(p, raw.token[0]), reader_.beta(p, raw.token[1])}};
+                          {reader.beta(p, raw[0]), reader.beta(p, raw[1])}};
     __syncwarp();
+    fetch(p, chunk + 2, landing);
   }
 
   __device__ __forceinline__ void fill(Stage& stage) const {

@@ -62,8 +62,8 @@ class Pieces {
   static constexpr int kListed = kInLane * kWarpSize;
   static constexpr int kCandidates = kThreads / kWarpSize;
   // In chunks of a summary run.
-  static constexpr float kPieceCost = 2.0F;
-  static constexpr float kFoldCost = 0.6F;
+  static constexpr float kPieceCost = 3.0F;
+  static constexpr float kFoldCost = 0.8F;
 
   // About ceil(chunks / length). Any count is valid, as long as every block finds the same.
   __device__ __forceinline__ static int count_pieces(int chunks, int length) {

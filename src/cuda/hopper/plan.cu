@@ -2,7 +2,7 @@
 //
 // A token multiplies the state by exp(g) (I - beta k k^T), whose norm is at most
 // exp(g) max(1, |1 - beta |k|^2|). Once the product of these over a window is below 2^-24, what came
-// before the window is below float32 rounding. The gates propose a window and the keys confirm it.
+// before the window is below float32 rounding.
 #include "cuda/common/gates.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/hopper/pipeline.cuh"
@@ -13,7 +13,6 @@ namespace {
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kChunksAtOnce = kThreads / kChunk;
 constexpr float kNegligible = -24.0F;  // base 2
-constexpr float kProposed = -24.5F;    // leaves room for rounded unit keys with beta near 2
 
 struct Shared {
   Line::Point points[kMaxBlocks + 1];
@@ -37,105 +36,85 @@ class History {
 
   // The number of chunks, at most `reach`, behind which the state is negligible; or 0.
   __device__ __forceinline__ int memory(int reach) const {
-    prefetch_keys();
-    float decay = 0;
+    float bound = 0;  // base 2, on what the chunks seen so far leave of a state
     for (int seen = 0; seen < reach; seen += kChunksAtOnce) {
-      const float total = decay + warp_running_sum(chunk_decays(seen, reach));
-      if (const unsigned enough = __ballot_sync(kAllLanes, total <= kProposed); enough != 0) {
-        const int chunks = seen + __ffs(static_cast<int>(enough));
-        const float bound = __shfl_sync(kAllLanes, total, chunks - seen - 1) + growth(chunks);
-        return bound <= kNegligible ? chunks : 0;
+      const float total = bound + warp_running_sum(chunk_bounds(seen, reach));
+      if (const unsigned enough = __ballot_sync(kAllLanes, total <= kNegligible); enough != 0) {
+        return seen + __ffs(static_cast<int>(enough));
       }
-      decay = __shfl_sync(kAllLanes, total, kWarpSize - 1);
+      bound = __shfl_sync(kAllLanes, total, kWarpSize - 1);
       // Giving up is always exact. Do so when twice this rate of decay would not be enough.
-      if (!(2 * decay * reach <= kProposed * (seen + kChunksAtOnce))) break;
+      if (!(2 * bound * reach <= kNegligible * (seen + kChunksAtOnce))) break;
     }
     return 0;
   }
 
  private:
-  // In lane i < kChunksAtOnce, log2 of the decay over the chunk `seen` + i + 1 places before the cut.
-  __device__ __forceinline__ float chunk_decays(int seen, int reach) const {
-    const int back = seen * kChunk + threadIdx.x;
-    const RawGates raw = gates_.load(p_, back < reach * kChunk ? cut_ * kChunk - 1 - back : task_.span.length);
-    const float sum = warp_sum(gates_.log2_decay(p_, raw));
+  // In lane i < kChunksAtOnce, the bound for the chunk `seen` + i + 1 places before the cut.
+  __device__ __forceinline__ float chunk_bounds(int seen, int reach) const {
+    const int warp = warp_id();
+    float sum = 0;
+    if (seen + warp / 2 < reach) {
+      const int first = (cut_ - seen) * kChunk - (warp + 1) * kWarpSize;
+      // Lane 4 g + t takes token 8 t + g, whose key's length it can read off a diagonal.
+      const RawGates raw = gates_.load(p_, first + lane_id() % 4 * 8 + lane_id() / 4);
+      float square = 1.0F;
+      if (!p_.normalize_qk) {
+        square = p_.k.dtype == DType::kFloat16 ? squared_length<Float16>(first) : squared_length<BFloat16>(first);
+      }
+      const float stretch = fabsf(1.0F - gates_.beta(p_, raw) * square);
+      sum = warp_sum(gates_.log2_decay(p_, raw) + (stretch <= 1.0F ? 0.0F : __log2f(stretch)));
+    }
     __syncthreads();
-    if (lane_id() == 0) shared_.partial[threadIdx.x / kWarpSize] = sum;
+    if (lane_id() == 0) shared_.partial[warp] = sum;
     __syncthreads();
     return lane_id() < kChunksAtOnce ? shared_.partial[2 * lane_id()] + shared_.partial[2 * lane_id() + 1] : 0.0F;
   }
 
-  // The squared lengths of 16 keys from `token` on, as the diagonal of K K^T. Any order of the
-  // columns will do, so each lane takes whole pieces of 16 bytes.
+  // The squared lengths of 32 keys from `token` on, as the diagonal of K K^T. Any order of the
+  // columns will do, so each lane takes whole pieces of 16 bytes from every eighth key.
   template <class P>
-  __device__ __forceinline__ AlongRows<float> squared_lengths(int token) const {
+  __device__ __forceinline__ float squared_length(int token) const {
     constexpr int kPieces = kMaxKeyDim / 32;
-    const bool whole_pieces = params_.aligned_inputs && p_.key_dim % 8 == 0;
     const auto* first = static_cast<const uint16_t*>(p_.k.data) +
                         p_.k.offset(task_.span.batch, task_.span.begin + token + row_of(0),
                                     task_.unit.key_head, 4 * column_of(0));
     const int columns = p_.key_dim - 4 * column_of(0);
-    Block gram{};
-    const auto add = [&](const uint32_t(&upper)[4], const uint32_t(&lower)[4]) {
+    Block gram[2] = {};
+    const auto add = [&](const uint32_t(&rows)[4][4]) {
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const Left<P> keys{{{upper[i], lower[i], upper[i + 1], lower[i + 1]}}};
-        multiply_add(gram, keys, transposed(keys));
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t* upper = rows[i / 2 * 2] + i % 2 * 2;
+        const uint32_t* lower = rows[i / 2 * 2 + 1] + i % 2 * 2;
+        const Left<P> keys{{{upper[0], lower[0], upper[1], lower[1]}}};
+        multiply_add(gram[i / 2], keys, transposed(keys));
       }
     };
-    if (whole_pieces) {
-      uint32_t pieces[kPieces][2][4];
+    if (params_.aligned_inputs && p_.key_dim % 8 == 0) {
+      uint32_t pieces[kPieces][4][4] = {};
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
-        load_if(pieces[i][0], first + 32 * i, 32 * i < columns);
-        load_if(pieces[i][1], first + 32 * i + 8 * p_.k.stride[1], 32 * i < columns);
+      for (int i = 0; i < 4 * kPieces; ++i) {
+        load_if(pieces[i / 4][i % 4], first + i % 4 * 8 * p_.k.stride[1] + i / 4 * 32, i / 4 * 32 < columns);
       }
+      keep_loads_above();
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) add(pieces[i][0], pieces[i][1]);
+      for (int i = 0; i < kPieces; ++i) add(pieces[i]);
     } else {
 #pragma unroll 1
       for (int i = 0; i < kPieces; ++i, first += 32 * p_.k.stride[3]) {
-        const uint4 upper = gather_piece(first, p_.k.stride[3], columns - 32 * i);
-        const uint4 lower = gather_piece(first + 8 * p_.k.stride[1], p_.k.stride[3], columns - 32 * i);
-        add({upper.x, upper.y, upper.z, upper.w}, {lower.x, lower.y, lower.z, lower.w});
+        alignas(16) uint32_t rows[4][4];
+#pragma unroll
+        for (int row = 0; row < 4; ++row) {
+          reinterpret_cast<uint4&>(rows[row]) =
+              gather_piece(first + row * 8 * p_.k.stride[1], p_.k.stride[3], columns - 32 * i);
+        }
+        add(rows);
       }
     }
-    return diagonal_of(gram);
-  }
-
-  // Has the keys of the likeliest window on their way while the gates are being summed.
-  __device__ __forceinline__ void prefetch_keys() const {
-    const int warp = warp_id();
-    const int chunk = cut_ - 1 - warp / 2;
-    if (p_.normalize_qk || !params_.aligned_inputs || chunk < 0 || warp / 2 >= 6) return;
-    const Coordinates at = Box::of(task_.span, chunk).at(task_.unit.key_head, warp % 2 * kTileSide);
-    if (is_elected()) prefetch_box(params_.k, at);
-    __syncwarp();
-  }
-
-  // log2 of the product of max(1, |1 - beta |k|^2|) over the last `chunks` before the cut.
-  __device__ __forceinline__ float growth(int chunks) const {
-    float sum = 0;
-#pragma unroll 1
-    for (int token = (cut_ - chunks) * kChunk + warp_id() * kBlock; token < cut_ * kChunk;
-         token += kWarps * kBlock) {
-      // Each row is in four lanes; two take its upper token and two its lower.
-      const int e = lane_id() & 2;
-      const RawGates raw = gates_.load(p_, token + row_of(e));
-      float square = 1.0F;
-      if (!p_.normalize_qk) {
-        const AlongRows<float> squares = p_.k.dtype == DType::kFloat16 ? squared_lengths<Float16>(token)
-                                                                       : squared_lengths<BFloat16>(token);
-        square = e == 0 ? squares.at[0] : squares.at[1];
-      }
-      const float stretch = fabsf(1.0F - gates_.beta(p_, raw) * square);
-      if (!(stretch <= 1.0F)) sum += __log2f(stretch);
-    }
-    sum = warp_sum(sum) / 2;
-    __syncthreads();
-    if (lane_id() == 0) shared_.partial[threadIdx.x / kWarpSize] = sum;
-    __syncthreads();
-    return warp_sum(lane_id() < kWarps ? shared_.partial[lane_id()] : 0.0F);
+    const AlongRows<float> early = diagonal_of(gram[0]);
+    const AlongRows<float> late = diagonal_of(gram[1]);
+    const int t = lane_id() % 4;
+    return t == 0 ? early.at[0] : t == 1 ? early.at[1] : t == 2 ? late.at[0] : late.at[1];
   }
 
   const ForwardParams& params_;
@@ -158,7 +137,6 @@ __device__ __forceinline__ Window find_window(const ForwardParams& params, Share
 
 __global__ void __launch_bounds__(kThreads, 1) plan_kernel(const __grid_constant__ ForwardParams params) {
   cudaTriggerProgrammaticLaunchCompletion();
-  if (threadIdx.x == kThreads - 1 && params.aligned_inputs) prefetch_map(params.k);
   Shared& shared = shared_storage<Shared>();
   const Teams& teams = params.teams;
   const Line line(params.problem, teams);

@@ -77,7 +77,8 @@ class Preparer {
     if (warp_ == kGateWarp) gates_.begin(p_, task);
     for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
       if (warp_ == kGateWarp && is_mine() && chunk < task.first_chunk + 2) {
-        gates_.park(p_, gates_.load(p_, chunk));
+        gates_.fetch(p_, chunk, landing());
+        gates_.park(p_, chunk, landing());
       }
       step([&](Stage& stage) { prepare(stage, task, chunk); });
     }
@@ -91,6 +92,11 @@ class Preparer {
 
  private:
   __device__ __forceinline__ bool is_mine() const { return cursor_.preparer() == which_; }
+
+  // For the gate warp: a corner of a scratch tile that lies above the diagonal, and so is unused.
+  __device__ __forceinline__ uint4& landing() const {
+    return stages_[which_].scratch.piece_at(lane_id() % kBlock, kBlock + lane_id() / kBlock * 8);
+  }
 
   // If the next step is this preparer's, calls function(stage) once the stage is free.
   template <class Function>
@@ -125,16 +131,13 @@ class Preparer {
     copier_.load_values(stage, task, chunk);
     const DecayRow decay(stage, warp_);
     finish<0>(gram);
+    with_row([&]<int kRow>(std::integral_constant<int, kRow>) { invert_row<kRow>(stage, gram, decay); });
+    publish_to_async_units();
+    arrive_as_warp(stage.t_ready);
+
     // The warps with short rows use their spare time on this preparer's next chunk.
-    with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
-      GateWarp::Loaded next;
-      if constexpr (kRow == kGateWarp) next = gates_.load(p_, chunk + 2);
-      invert_row<kRow>(stage, gram, decay);
-      publish_to_async_units();
-      arrive_as_warp(stage.t_ready);
-      if constexpr (kRow == kGateWarp) gates_.park(p_, next);
-      if constexpr (kRow == kCopierWarp) copier_.prefetch(task, chunk + 2);
-    });
+    if (warp_ == kGateWarp && chunk + 2 < task.end_chunk) gates_.park(p_, chunk + 2, landing());
+    copier_.prefetch(task, chunk + 2);
 
     if (kOutputs && chunk >= task.first_output_chunk) {
       form_p(stage);
@@ -172,12 +175,12 @@ class Preparer {
       barrier_sync(own_barrier(), kWarpgroupThreads);
     }
     const AlongRows<float> negated(-norm.at[0], -norm.at[1]);
-    Block corner = decay.on_diagonal(gram[kRow], kRow, negated * AlongRows<float>(stage.beta + kRow * kBlock));
-    if (p_.normalize_qk) corner = scaled_columns(corner, stage.read + kRow * kBlock);
 #pragma unroll
     for (int j = 0; j < kRow; ++j) {
       stage.scratch.store(kRow, j, to_left<Q>(decay.left_of_diagonal(gram[j], j, negated, key_columns)));
     }
+    Block corner = decay.on_diagonal(gram[kRow], kRow, negated * AlongRows<float>(stage.beta + kRow * kBlock));
+    if (p_.normalize_qk) corner = scaled_columns(corner, stage.read + kRow * kBlock);
     const Block diagonal = scaled_columns(invert_unit_lower<Q>(corner), stage.beta + kRow * kBlock);
     const Left<Q> d = to_left<Q>(diagonal);
     if constexpr (kRow + 1 < kTileBlocks) stage.scratch.store(kRow, kRow, d);
@@ -234,12 +237,13 @@ class Preparer {
     decay.from_start(factor).store(stage.query + warp_ * kBlock);
     finish<0>(scores);
     with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
-      Left<P> row[kTileBlocks] = {};
-      row[kRow] = to_left<P>(lower_triangle(decay.on_diagonal(scores[kRow], kRow, factor)));
 #pragma unroll
-      for (int j = 0; j < kRow; ++j) row[j] = to_left<P>(decay.left_of_diagonal(scores[j], j, factor, stage.to_block_end));
+      for (int j = 0; j < kRow; ++j) {
+        stage.p.store(kRow, j, to_left<P>(decay.left_of_diagonal(scores[j], j, factor, stage.to_block_end)));
+      }
+      stage.p.store(kRow, kRow, to_left<P>(lower_triangle(decay.on_diagonal(scores[kRow], kRow, factor))));
 #pragma unroll
-      for (int j = 0; j < kTileBlocks; ++j) stage.p.store(kRow, j, row[j]);
+      for (int j = kRow + 1; j < kTileBlocks; ++j) stage.p.store(kRow, j, Left<P>{});
     });
   }
 

@@ -96,6 +96,7 @@ class MainWork {
         carrier.start_from_zero();
       }
       for (int index = task.first_summary; index < task.end_summary; ++index) carrier.fold();
+      if (task.first_chunk < task.end_chunk) carrier.fit_operand_range();
       for (int chunk = task.first_chunk; chunk < task.first_output_chunk; ++chunk) {
         carrier.template advance<false>();
       }
@@ -182,6 +183,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     Preparer<P, kKeyBlocks, Work::kOutputs> preparer(params, shared.stages, shared.gates, warp / kWarpgroupWarps % 2,
                                      warp % kWarpgroupWarps);
     shared.work.prepare(params, preparer);
+    wait_for_copies<0>();
   }
 }
 

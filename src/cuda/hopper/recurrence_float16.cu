@@ -1,3 +1,4 @@
+#define GDN_RECOMPUTE_LANE
 #include "cuda/hopper/recurrence.cuh"
 
 namespace gdn::cuda::hopper {

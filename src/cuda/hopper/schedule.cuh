@@ -21,7 +21,7 @@ inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 
 // Costs, in chunks.
 inline constexpr int kChainCost = 2;       // loading and storing a state
-inline constexpr int kSplitCost = 9;       // planning, and finding the state at a cut
+inline constexpr int kSplitCost = 14;      // planning, and finding the state at a cut
 inline constexpr int kShortestStretch = 4;
 inline constexpr int kLongestReplay = 8;  // a longer window is cheaper to summarise
 

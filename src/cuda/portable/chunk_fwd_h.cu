@@ -9,7 +9,7 @@
 //   state warps   a quarter of h's rows     h from v_new
 //
 //   barrier        arrives       waits         guards
-//   kStateReady    state warps   value warps   shared.h is written, shared.v is read
+//   kStateReady    state warps   value warps   shared.h and the decays are written, shared.v is read
 //   kValuesReady   value warps   state warps   shared.v is written, shared.h is read
 #include "cuda/portable/stage.cuh"
 
@@ -27,6 +27,7 @@ template <int kKeyDim>
 struct Shared {
   SharedTile<Split, kKeyDim, kBlock> h;  // -h, so that v_new is a plain sum; both axes interleaved
   SharedTile<Split, kChunk, kBlock> v;   // -v_new exp(g_last - g), columns interleaved
+  float decays[2][kChunk];  // -exp(g_last - g), for even and odd chunks
 };
 
 // One head's value columns [column, column + 16).
@@ -46,33 +47,9 @@ struct Slice {
   }
 
   template <class Element>
-  __device__ __forceinline__ GlobalMatrix<Element> of(const View<4>& view, int tokens,
-                                                      int columns) const {
-    return {view, view.offset(batch, 0, head), tokens, columns};
+  __device__ __forceinline__ GlobalMatrix<Element> of(const Params& p, const View<4>& view, int columns) const {
+    return {view, view.offset(batch, 0, head), p.shape.tokens, columns};
   }
-};
-
-// A head's gates. A token past the end repeats the last one.
-class GateColumn {
- public:
-  __device__ __forceinline__ GateColumn(const Params& p, const Slice& slice)
-      : first_(element_address(p.g, p.g.offset(slice.batch, 0, slice.head))),
-        step_(p.g.stride[1] * size_of(p.g.dtype)),
-        last_token_(p.shape.tokens - 1),
-        dtype_(p.g.dtype) {}
-
-  __device__ __forceinline__ const char* address(int token) const {
-    return first_ + static_cast<uint32_t>(min(token, last_token_)) * step_;
-  }
-  __device__ __forceinline__ uint32_t load(int token) const {
-    return load_bits_if(address(token), dtype_, true);
-  }
-
- private:
-  const char* first_;
-  int64_t step_;
-  int last_token_;
-  DType dtype_;
 };
 
 // A split product's three parts summed apart, so that no tensor-core instruction waits for another.
@@ -100,146 +77,156 @@ template <class Element, int kKeyDim>
 __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
                                            Shared<kKeyDim>& shared, int row) {
   constexpr int kKeyBlocks = kKeyDim / kBlock;
-  const int tokens = p.shape.tokens;
-  const GateColumn g(p, slice);
-  // Each of these moves on by a chunk when it is used.
-  auto u = slice.of<Element>(p.u, tokens, p.shape.value_dim).from(row, slice.column);
-  auto w = slice.of<Element>(p.w, tokens, p.shape.key_dim).from(kChunk + row);
-  auto v_new = slice.of<Element>(p.v_new, tokens, p.shape.value_dim).from(row, slice.column);
+  const int chunks = p.chunks.value();
+  // Each of these moves on by a chunk when it is used. The first chunk meets a zero state, and so
+  // needs no w. Rows past the end hold stale values, but nothing that they reach is stored.
+  auto u = at_lane(slice.of<Element>(p, p.u, p.shape.value_dim).from(row, slice.column));
+  auto w = at_lane(slice.of<Element>(p, p.w, p.shape.key_dim).from(kChunk + row));
+  auto v_new = at_lane(slice.of<Element>(p, p.v_new, p.shape.value_dim).from(row, slice.column));
 
-  BlockInFlight<Element> next_w[kKeyBlocks];
-  BlockInFlight<Element> next_u;
-  uint32_t next_g[3];  // this lane's two tokens, and the chunk's last
+  BlocksInFlight<Element, 1, kKeyBlocks> next_w;
+  BlocksInFlight<Element, 1, 1> next_u;
   const auto load_w = [&] {
-#pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) next_w[j].load(w, j * kBlock);
+    next_w.load(w);
     w = w.from(kChunk);
   };
-  const auto load_u_and_g = [&](int first) {
-    next_u.load(u, 0);
+  const auto load_u = [&] {
+    next_u.load(u);
     u = u.from(kChunk);
-    next_g[0] = g.load(first + row + row_of(0));
-    next_g[1] = g.load(first + row + row_of(2));
-    next_g[2] = g.load(first + kChunk - 1);
   };
-  const auto decays_to_end = [&] {
-    const float last = widen(next_g[2], p.g.dtype);
-    return AlongRows<float>(-fast_exp2(kLog2E * (last - widen(next_g[0], p.g.dtype))),
-                            -fast_exp2(kLog2E * (last - widen(next_g[1], p.g.dtype))));
-  };
-  const auto hand_over = [&](int first, const Block& values, const AlongRows<float>& decay) {
-    if (first + kChunk < tokens) {
-      shared.v.store(row, 0, scaled_rows(values, decay));
-      barrier_arrive(kValuesReady, kThreads);
-    }
-    store_block<false>(v_new, 0, values);
+  const auto decays_of = [&](int chunk) { return AlongRows<float>(shared.decays[chunk % 2] + row); };
+  const auto hand_over = [&](int chunk, const Block& values, const AlongRows<float>& decays) {
+    shared.v.store(row, 0, scaled_rows(values, decays));
+    if (chunk + 1 < chunks) barrier_arrive(kValuesReady, kThreads);
+    store_block(v_new, 0, values);
     v_new = v_new.from(kChunk);
   };
 
-  // The first chunk meets a zero state.
-  load_u_and_g(0);
+  load_u();
+  if (chunks == 1) return store_block(v_new, 0, next_u.block(u, 0, 0));
   load_w();
-  hand_over(0, next_u.block(u), decays_to_end());
-  load_u_and_g(kChunk);
+  barrier_sync(kStateReady, kThreads);
+  hand_over(0, next_u.block(u, 0, 0), decays_of(0));
+  load_u();
 
-  for (int first = kChunk; first < tokens; first += kChunk) {
+  for (int chunk = 1; chunk < chunks; ++chunk) {
     Left<Split> weights[kKeyBlocks];
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) weights[j] = to_left<Split>(next_w[j].block(w));
-    PartialSums sums{next_u.block(u)};
-    AlongRows<float> decay = decays_to_end();
+    for (int j = 0; j < kKeyBlocks; ++j) weights[j] = to_left<Split>(next_w.block(w, 0, j));
+    PartialSums sums{next_u.block(u, 0, 0)};
     pin(weights);
-    pin(decay.at);
     if constexpr (kLoadsAhead<Element, kKeyDim>) load_w();
-    load_u_and_g(first + kChunk);
+    load_u();
 
     barrier_sync(kStateReady, kThreads);
+    const AlongRows<float> decays = decays_of(chunk);
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) sums.add(weights[j], shared.h.right(j * kBlock, 0));
-    hand_over(first, sums.total(), decay);
+    hand_over(chunk, sums.total(), decays);
     if constexpr (!kLoadsAhead<Element, kKeyDim>) load_w();
   }
 }
 
-// Fills L2 ahead of the loads, a chunk with each call. The slices of a head read the same w and k,
-// so each fetches only its own 16 columns of them; any columns left over arrive on demand.
+// The state warps' side jobs, with two threads for each token: the decays, a chunk ahead, and
+// filling L2, several chunks ahead. The slices of a head read the same w and k, so each fetches only
+// its own 16 columns of them; any columns left over arrive on demand.
 template <class Element>
-class Prefetcher {
+class Lookahead {
  public:
-  __device__ __forceinline__ Prefetcher(const Params& p, const Slice& slice)
-      : g_(p, slice),
-        token_(kChunk + threadIdx.x % kChunk),
-        second_(threadIdx.x % kGroupThreads >= kChunk),
-        keys_(slice.of<Element>(second_ ? p.w : p.k, p.shape.tokens, p.shape.key_dim)
-                  .from(token_, slice.column)),
-        u_(slice.of<Element>(p.u, p.shape.tokens, p.shape.value_dim).from(token_, slice.column)) {}
+  __device__ __forceinline__ Lookahead(const Params& p, const Slice& slice)
+      : p_(p),
+        g_({View<3>{p.g.data, p.g.dtype, {0, p.g.stride[1], 0}}, p.g.offset(slice.batch, 0, slice.head),
+            p.shape.tokens, 1}),
+        keys_(slice.of<Element>(p, is_second() ? p.w : p.k, p.shape.key_dim).from(kChunk + token(), slice.column)),
+        u_(slice.of<Element>(p, p.u, p.shape.value_dim).from(kChunk + token(), slice.column)) {
+    load_gates();
+#pragma unroll 1
+    for (int chunk = 1; chunk < kPrefetchChunks; ++chunk) prefetch(chunk - 1);
+  }
 
-  __device__ __forceinline__ void next_chunk() {
-    keys_.prefetch(0, 0);
-    if (u_.holds(0, 0)) prefetch_to_l2(second_ ? g_.address(token_) : u_.address(0, 0));
-    keys_ = keys_.from(kChunk);
-    u_ = u_.from(kChunk);
-    token_ += kChunk;
+  // Writes the next chunk's decays, and returns its exp(g_last).
+  __device__ __forceinline__ float next_chunk(float* decays) {
+    const float last = widen(last_bits_, p_.g.dtype);
+    if (!is_second()) decays[token()] = -fast_exp2(kLog2E * (last - widen(bits_, p_.g.dtype)));
+    load_gates();
+    prefetch(kPrefetchChunks - 2);
+    return fast_exp2(kLog2E * last);
   }
 
  private:
-  GateColumn g_;
-  int token_;
-  bool second_;
+  __device__ __forceinline__ static int token() { return threadIdx.x % kChunk; }
+  __device__ __forceinline__ static bool is_second() { return threadIdx.x % kGroupThreads >= kChunk; }
+
+  __device__ __forceinline__ void load_gates() {
+    bits_ = g_.load_bits(token(), 0);
+    last_bits_ = g_.load_bits(kChunk - 1, 0);
+    g_ = g_.from(kChunk);
+  }
+
+  __device__ __forceinline__ void prefetch(int chunks_after_g) {
+    keys_.prefetch(0, 0);
+    const char* other = is_second() ? g_.address(chunks_after_g * kChunk + token(), 0) : u_.address(0, 0);
+    if (u_.holds(0, 0)) prefetch_to_l2(other);
+    keys_ = keys_.from(kChunk);
+    u_ = u_.from(kChunk);
+  }
+
+  const Params& p_;
+  GlobalMatrix<AnyLayout> g_;
   GlobalMatrix<Element> keys_;
   GlobalMatrix<Element> u_;
+  uint32_t bits_;
+  uint32_t last_bits_;
 };
 
 template <class Element, int kKeyDim>
 __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
                                            Shared<kKeyDim>& shared, int warp) {
   constexpr int kOwned = kKeyDim / kBlock / kChunkBlocks;
-  const int tokens = p.shape.tokens;
+  const int chunks = p.chunks.value();
   const int row = warp * kOwned * kBlock;
-  const GateColumn g(p, slice);
-  // The state after the last chunk is no output, so that chunk's keys are not read.
-  auto k = slice.of<Element>(p.k, (p.shape.chunks() - 1) * kChunk, p.shape.key_dim).from(0, row);
-  int64_t h_origin = p.h.offset(slice.batch, 0, slice.head, row, slice.column);
 
+  // The rows of a block are interleaved too, so a lane's two are neighbours.
+  const int first_row = row + 2 * row_of(0);
   Block state[kOwned] = {};  // -h
-  StripInFlight<Element> next_k[kOwned];
-  uint32_t next_g;
-  const auto load = [&](int first) {
-#pragma unroll
-    for (int m = 0; m < kOwned; ++m) next_k[m].load(k, m * kBlock);
-    k = k.from(kChunk);
-    next_g = g.load(first + kChunk - 1);
-  };
+  const int column = slice.column + 2 * column_of(0);
+  GlobalMatrix<Element> h(p.h, p.h.offset(slice.batch, 0, slice.head, first_row, column),
+                          p.shape.key_dim - first_row, p.shape.value_dim - column);
   const auto store_state = [&] {
-    const GlobalMatrix<Element> h(p.h, h_origin, p.shape.key_dim - row, p.shape.value_dim - slice.column);
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) {
-      store_block<true>(h, m * kBlock, make_block([&](int i) { return 0.0F - state[m].x[i]; }));
+      store_block(h, m * kBlock, make_block([&](int i) { return 0.0F - state[m].x[i]; }), 1);
     }
-    h_origin += p.h.stride[1];
+    h.shift_by(p.h.stride[1]);
   };
-
   store_state();
-  if (tokens <= kChunk) return;
-  load(0);
-  Prefetcher<Element> prefetcher(p, slice);
-#pragma unroll 1
-  for (int chunk = 1; chunk < kPrefetchChunks; ++chunk) prefetcher.next_chunk();
+  if (chunks == 1) return;
 
-  for (int first = 0; first + kChunk < tokens; first += kChunk) {
+  auto k = at_lane(slice.of<Element>(p, p.k, p.shape.key_dim).from(0, row));
+  BlocksInFlight<Element, kChunkBlocks, kOwned> next_k;
+  // The state after the last chunk is no output, so only whole chunks of keys are read.
+  const auto load_k = [&](int chunk) {
+    if (chunk + 1 >= chunks) return;
+    next_k.load(k.first_rows(kChunk));
+    k = k.from(kChunk);
+  };
+  load_k(0);
+  Lookahead<Element> lookahead(p, slice);
+  float decay = lookahead.next_chunk(shared.decays[0]);
+  barrier_arrive(kStateReady, kThreads);
+
+  for (int chunk = 0; chunk + 1 < chunks; ++chunk) {
     Left<Split> keys[kOwned][kChunkBlocks];
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) {
 #pragma unroll
-      for (int j = 0; j < kChunkBlocks; ++j) keys[m][j] = to_left<Split>(next_k[m].block(k, j));
+      for (int j = 0; j < kChunkBlocks; ++j) keys[m][j] = transposed_left(to_left<Split>(next_k.block(k, j, m)));
     }
-    const float decay = fast_exp2(kLog2E * widen(next_g, p.g.dtype));
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) state[m] = scaled(state[m], decay);
     pin(keys);
-    pin(state);
-    if constexpr (kLoadsAhead<Element, kKeyDim>) load(first + kChunk);
-    prefetcher.next_chunk();
+    decay = lookahead.next_chunk(shared.decays[(chunk + 1) % 2]);
+    if constexpr (kLoadsAhead<Element, kKeyDim>) load_k(chunk + 1);
 
     barrier_sync(kValuesReady, kThreads);
     Right<Split> values[kChunkBlocks];
@@ -255,7 +242,7 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
     }
     barrier_arrive(kStateReady, kThreads);
     store_state();
-    if constexpr (!kLoadsAhead<Element, kKeyDim>) load(first + kChunk);
+    if constexpr (!kLoadsAhead<Element, kKeyDim>) load_k(chunk + 1);
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // A block takes 64 value columns of one chunk and walks over K in slabs of 64. Four score warps
 // put q and k in shared memory and form 16 rows of P each. Four output warps each take a strip of
-// 16 columns of h, and last of v_new, straight into registers and form its part of o^T.
+// 16 columns of h, and last of v_new, straight into registers and form its part of o.
 //
 // Both groups meet at one barrier: after a slab is written, after it is read, and after P is
 // written.
@@ -17,8 +17,7 @@ constexpr int kSlab = 64;
 constexpr int kValueTile = kChunkBlocks * kBlock;
 
 struct Shared {
-  SharedTile<Split, kChunk, kSlab> q, k;
-  SharedTile<Split, kChunk, kChunk> scores;
+  ChunkTile q, k, scores;
   alignas(8) float g[kChunk];
   float decay[kChunk];
 };
@@ -39,6 +38,7 @@ __device__ __forceinline__ void score_warp(const ChunkOutputProblem& p, const Ch
     TileInFlight<Element, kChunk, kSlab, kGroupThreads> queries, keys;
     queries.load(q, slab);
     keys.load(k, slab);
+    keep_loads_above();
     if (slab + kSlab < key_dim) {
       q.from(0, slab + kSlab).template prefetch<kChunk, kSlab, kGroupThreads>();
       k.from(0, slab + kSlab).template prefetch<kChunk, kSlab, kGroupThreads>();
@@ -52,11 +52,7 @@ __device__ __forceinline__ void score_warp(const ChunkOutputProblem& p, const Ch
     queries.store(q, shared.q);
     keys.store(k, shared.k);
     meet();
-#pragma unroll
-    for (int column = 0; column < kSlab; column += kBlock) {
-      multiply_add_row(scores, shared.q.left(row, column),
-                       [&](int j) { return shared.k.right_transposed(j * kBlock, column); });
-    }
+    add_rows_times_transposed(scores, shared.q, row, shared.k);
   }
 
   const AlongRows<float> g_query(shared.g + row);
@@ -78,43 +74,43 @@ __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const C
   const int key_dim = p.shape.key_dim;
   const int column = chunk.tile * kValueTile + warp * kBlock;
   const auto h = GlobalMatrix<Element>(p.h, p.h.offset(chunk.batch, chunk.index, chunk.head), key_dim,
-                                       p.shape.value_dim)
-                     .from(0, column);
+                                       p.shape.value_dim).from(0, column);
   const auto v_new = chunk.of<Element>(p.v_new, p.shape.value_dim).from(0, column);
-  StripInFlight<Element> strip;
-  strip.load(h, 0);
+  BlocksInFlight<Element, kChunkBlocks, 1> strip;
+  Right<Split> operands[kChunkBlocks];
+  const auto load_strip = [&](const GlobalMatrix<Element>& source) {
+    strip = {};
+    strip.load(at_lane(source));
+    keep_loads_above();
+  };
+  const auto round_strip = [&](const GlobalMatrix<Element>& source) {
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) operands[j] = to_right(to_left<Split>(strip.block(source, j, 0)));
+  };
+
+  load_strip(h);
   Block sums[kChunkBlocks] = {};
   for (int slab = 0; slab < key_dim; slab += kSlab) {
     const auto next = slab + kSlab < key_dim ? h.from(slab + kSlab) : v_new;
     next.prefetch(lane_id(), 0);
     next.prefetch(kWarpSize + lane_id(), 0);
     if (slab > 0) meet();
-    Left<Split> state[kChunkBlocks];
-#pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) state[j] = to_left<Split>(strip.block(h, j));
-    pin(state);
+    round_strip(h);
     meet();
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-      multiply_add_row(sums, state[j], [&](int i) { return shared.q.right_transposed(i * kBlock, j * kBlock); });
-    }
-    strip.load(next, 0);
+    for (int j = 0; j < kChunkBlocks; ++j) add_column_times(sums, shared.q, j, operands[j]);
+    load_strip(next);
   }
 
-  const auto o = chunk.of<Element>(p.o, p.shape.value_dim).from(0, column);
-  Left<Split> values[kChunkBlocks];
 #pragma unroll
-  for (int j = 0; j < kChunkBlocks; ++j) {
-    sums[j] = scaled_columns(sums[j], shared.decay + j * kBlock);
-    values[j] = to_left<Split>(strip.block(v_new, j));
-  }
-  pin(values);
+  for (int i = 0; i < kChunkBlocks; ++i) sums[i] = scaled_rows(sums[i], AlongRows<float>(shared.decay + i * kBlock));
+  const auto o = at_lane(chunk.of<Element>(p.o, p.shape.value_dim).from(0, column));
+  round_strip(v_new);
   meet();
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
-    multiply_add_row(
-        sums, values[j], [&](int i) { return shared.scores.right_transposed(i * kBlock, j * kBlock); }, j);
-    store_transposed(o, j * kBlock, scaled(sums[j], p.scale));
+    add_column_times(sums, shared.scores, j, operands[j], j);
+    store_block(o, j * kBlock, scaled(sums[j], p.scale));
   }
 }
 

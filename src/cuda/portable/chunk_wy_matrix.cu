@@ -11,7 +11,7 @@ constexpr int kThreads = kChunkBlocks * kWarpSize;
 constexpr int kSlab = 64;
 
 struct Shared {
-  SharedTile<Split, kChunk, kSlab> k;
+  ChunkTile k;
   alignas(16) float lower[kChunk][kChunk + 4];
   float g[kChunk];
   float beta[kChunk];
@@ -29,11 +29,7 @@ __device__ __forceinline__ void form_lower(const WyMatrixProblem& p, const Chunk
     __syncthreads();
     keys.store(k, shared.k);
     __syncthreads();
-#pragma unroll
-    for (int column = 0; column < kSlab; column += kBlock) {
-      multiply_add_row(gram, shared.k.left(row, column),
-                       [&](int j) { return shared.k.right_transposed(j * kBlock, column); });
-    }
+    add_rows_times_transposed(gram, shared.k, row, shared.k);
   }
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {

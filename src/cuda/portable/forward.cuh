@@ -159,7 +159,6 @@ class Forward {
           const float log2_decay = gates.log2_decay(p_, next);
           const float beta = gates.beta(p_, next);
           next = gates.load(p_, (chunk + 1) * kTokens + lane_id());
-          gates.prefetch(p_, (chunk + 3) * kTokens + lane_id());
           const GateSum sum = warp_running_sum<GateSum>(log2_decay);
           if (lane_id() < kTokens) {
             in.gate_sum[lane_id()] = sum;
@@ -300,7 +299,7 @@ class Forward {
 #pragma unroll
       for (int j = 0; j < kKeyBlocks; ++j) {
         state.z[j] = make_block([&](int e) {
-          return __uint_as_float(initial.template load<1>((e & 2) * 4, j * kBlock + e % 2 + e / 4 * 8).word[0]);
+          return __uint_as_float(initial.load_bits((e & 2) * 4, j * kBlock + e % 2 + e / 4 * 8));
         });
       }
 #pragma unroll

@@ -1,8 +1,8 @@
 // A matrix in device memory, read and written a few neighbouring elements at a time.
 //
 // GlobalMatrix<float>, <__nv_bfloat16> and <__half> use vector accesses and need what
-// is_vectorizable() checks. GlobalMatrix<AnyLayout> takes every dtype and stride. Both read zeros
-// outside the matrix and write nothing there.
+// is_vectorizable() checks. GlobalMatrix<AnyLayout> takes every dtype and stride. Neither touches
+// memory outside the matrix.
 #pragma once
 
 #include "cuda/common/launch.hpp"
@@ -66,6 +66,16 @@ class GlobalMatrix {
     return rest;
   }
 
+  // For a matrix known to have that many; the checks of constant rows then vanish.
+  __device__ __forceinline__ GlobalMatrix first_rows(int rows) const {
+    GlobalMatrix top = *this;
+    top.rows_ = rows;
+    return top;
+  }
+
+  // Moves to another matrix of the same shape.
+  __device__ __forceinline__ void shift_by(int64_t elements) { data_ += elements * element_bytes(); }
+
   __device__ __forceinline__ bool holds(int row, int column) const {
     return (row < rows_) & (column < columns_);
   }
@@ -75,18 +85,21 @@ class GlobalMatrix {
     else return stepped(data_, row, row_bytes_) + column * column_bytes_;
   }
 
+  __device__ __forceinline__ uint32_t load_bits(int row, int column) const {
+    return load_bits_if(address(row, column), dtype_, holds(row, column));
+  }
+
+  // Outside the matrix, `raw` becomes zero or keeps what it had.
   template <int N>
-  __device__ __forceinline__ Raw<N> load(int row, int column) const {
-    Raw<N> raw;
+  __device__ __forceinline__ void load(Raw<N>& raw, int row, int column) const {
     if constexpr (kAny) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        raw.word[i] = load_bits_if(address(row, column + i), dtype_, holds(row, column + i));
+        raw.word[i] = load_bits(row, column + i);
       }
     } else {
       load_if(raw.word, address(row, column), holds(row, column));
     }
-    return raw;
   }
 
   template <int N>

@@ -1,70 +1,70 @@
 // w = A (k beta exp(g)),   u = A (v beta)
 //
-// Memory sets the pace, so every load starts before anything waits. A warp takes a strip of 16
-// columns of k or v straight into registers and forms its transposed result, strip^T A^T. Only A,
-// which the block's eight warps share, passes through shared memory.
+// Memory sets the pace, so every load starts before anything waits. A warp takes 16 columns of k or
+// v straight into registers, and stores its result straight from them. Only A, which the block's
+// warps share, passes through shared memory.
 #include "cuda/portable/stage.cuh"
 
 namespace gdn::cuda::portable {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 
 struct Shared {
-  SharedTile<Split, kChunk, kChunk> a;
-  alignas(8) float key_factor[kChunk];
+  ChunkTile a;
+  float key_factor[kChunk];
   float value_factor[kChunk];
 };
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ? 2 : 4)
     recompute_w_u_kernel(const __grid_constant__ StageParams<RecomputeWuProblem> p) {
   using ElementOfA = std::conditional_t<std::is_same_v<Element, AnyLayout>, AnyLayout, float>;
   Shared& shared = shared_storage<Shared>();
   const Chunk chunk(p, blockIdx.x);
+  const auto a = chunk.of<ElementOfA>(p.a, chunk.tokens);
+  TileInFlight<ElementOfA, kChunk, kChunk, kThreads> a_tile;
+  a_tile.load(a);
+
   const int strip = chunk.tile * kWarps + warp_id();
   const int key_strips = ceil_div(p.shape.key_dim, kBlock);
   const bool of_keys = strip < key_strips;
   const int column = (of_keys ? strip : strip - key_strips) * kBlock;
   const int columns = of_keys ? p.shape.key_dim : p.shape.value_dim;
+  const auto input = at_lane(chunk.of<Element>(of_keys ? p.k : p.v, columns).from(0, column));
+  BlocksInFlight<Element, kChunkBlocks, 1> inputs;
+  inputs.load(input);
 
-  const auto a = chunk.of<ElementOfA>(p.a, chunk.tokens);
-  const auto input = chunk.of<Element>(of_keys ? p.k : p.v, columns).from(0, column);
-  TileInFlight<ElementOfA, kChunk, kChunk, kThreads> a_tile;
-  StripInFlight<Element> input_strip;
-  const int token = threadIdx.x;
-  const uint32_t g = token < kChunk ? chunk.bits(p.g, token) : 0;
-  const uint32_t beta = token < kChunk ? chunk.bits(p.beta, token) : 0;
-  a_tile.load(a);
-  input_strip.load(input, 0);
-  if (token < kChunk) {
-    shared.key_factor[token] = widen(beta, p.beta.dtype) * fast_exp2(kLog2E * widen(g, p.g.dtype));
-    shared.value_factor[token] = widen(beta, p.beta.dtype);
-  }
+  // The first 64 threads read the gate, and all of them beta.
+  const int token = threadIdx.x % kChunk;
+  const bool for_keys = threadIdx.x < kChunk;
+  const uint32_t beta = chunk.bits(p.beta, token);
+  const uint32_t g = for_keys ? chunk.bits(p.g, token) : 0;
+  keep_loads_above();
+
   a_tile.store(a, shared.a);
+  (for_keys ? shared.key_factor : shared.value_factor)[token] =
+      widen(beta, p.beta.dtype) * fast_exp2(kLog2E * widen(g, p.g.dtype));
   if (chunk.tokens % kVector != 0) {
     // The last vector of each row reached into columns of A that belong to no token.
     __syncthreads();
-    const int past = chunk.tokens + threadIdx.x % kVector;
-    if (past < kChunk) {
-      for (auto& plane : shared.a.plane) plane[threadIdx.x / kVector][past] = 0;
-    }
+    for (int past = chunk.tokens; past % kVector != 0; ++past) shared.a.plane[for_keys][token][past] = 0;
   }
   __syncthreads();
-  if (column >= columns) return;
 
   const float* factors = of_keys ? shared.key_factor : shared.value_factor;
   Block sums[kChunkBlocks] = {};
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
-    const Block weighted = scaled_columns(input_strip.block(input, j), factors + j * kBlock);
-    multiply_add_row(sums, to_left<Split>(weighted),
-                     [&](int i) { return shared.a.right_transposed(i * kBlock, j * kBlock); });
+    const Block weighted = scaled_rows(inputs.block(input, j, 0), AlongRows<float>(factors + j * kBlock));
+    add_column_times(sums, shared.a, j, to_right(to_left<Split>(weighted)));
   }
-  const auto output = chunk.of<Element>(of_keys ? p.w : p.u, columns).from(0, column);
+  // Leaving only now also keeps ptxas from finishing the blocks one by one for the stores' sake.
+  if (column >= columns) return;
+  const auto output = at_lane(chunk.of<Element>(of_keys ? p.w : p.u, columns).from(0, column));
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) store_transposed(output, i * kBlock, sums[i]);
+  for (int i = 0; i < kChunkBlocks; ++i) store_block(output, i * kBlock, sums[i]);
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ class TileInFlight {
   __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int first_column = 0) {
     const auto mine = source.from(row(0), first_column + column());
 #pragma unroll
-    for (int i = 0; i < kRows / kRowStep; ++i) raw_[i] = mine.template load<kVector>(i * kRowStep, 0);
+    for (int i = 0; i < kRows / kRowStep; ++i) mine.load(raw_[i], i * kRowStep, 0);
   }
 
   template <class Tile>
@@ -88,7 +88,7 @@ class TileInFlight {
   }
   __device__ __forceinline__ static int column() { return threadIdx.x % kThreadsInRow * kVector; }
 
-  typename GlobalMatrix<Element>::template Raw<kVector> raw_[kRows / kRowStep];
+  typename GlobalMatrix<Element>::template Raw<kVector> raw_[kRows / kRowStep] = {};
 };
 
 }  // namespace gdn::cuda::portable

@@ -73,64 +73,82 @@ void with_element(bool vectorizable, DType dtype, Function start) {
   start(__nv_bfloat16{});
 }
 
-// A block of a matrix, with interleaved columns.
-template <class Element>
-class BlockInFlight {
+// Blocks of a matrix on their way to registers, kDown by kAcross of them, with interleaved columns.
+//
+// Each quarter of a warp reads two runs of 64 bytes. Reading a transpose directly would make them
+// four runs of 32, and the number of runs is what limits the load unit.
+template <class Element, int kDown, int kAcross>
+class BlocksInFlight {
  public:
-  __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int column) {
-    const auto mine = source.from(row_of(0), 2 * column_of(0));
-    raw_[0] = mine.template load<4>(0, column);
-    raw_[1] = mine.template load<4>(8, column);
+  // What lies outside the source is zero, unless an earlier load has left something there.
+  __device__ __forceinline__ void load(const GlobalMatrix<Element>& source) {
+#pragma unroll
+    for (int half = 0; half < 2 * kDown; ++half) {
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) source.load(raw_[half][j], 8 * half, j * kBlock);
+    }
   }
 
-  __device__ __forceinline__ Block block(const GlobalMatrix<Element>& source) const {
-    const Floats<4> upper = source.widened(raw_[0]);
-    const Floats<4> lower = source.widened(raw_[1]);
+  __device__ __forceinline__ Block block(const GlobalMatrix<Element>& source, int i, int j) const {
+    const Floats<kVector> upper = source.widened(raw_[2 * i][j]);
+    const Floats<kVector> lower = source.widened(raw_[2 * i + 1][j]);
     return {{upper.at[0], upper.at[2], lower.at[0], lower.at[2],  //
              upper.at[1], upper.at[3], lower.at[1], lower.at[3]}};
   }
 
  private:
-  typename GlobalMatrix<Element>::template Raw<4> raw_[2];
+  typename GlobalMatrix<Element>::template Raw<kVector> raw_[2 * kDown][kAcross] = {};
 };
 
-// Stores a block with interleaved columns, and with interleaved rows too if kBothAxes.
-template <bool kBothAxes, class Element>
-__device__ __forceinline__ void store_block(const GlobalMatrix<Element>& target, int row,
-                                            const Block& block) {
-  const auto mine = target.from((kBothAxes ? 2 : 1) * row_of(0), 2 * column_of(0));
-  mine.store(row, 0, Floats<4>{{block.x[0], block.x[4], block.x[1], block.x[5]}});
-  mine.store(row + (kBothAxes ? 1 : 8), 0, Floats<4>{{block.x[2], block.x[6], block.x[3], block.x[7]}});
+// BlocksInFlight and store_block() take a matrix from the lane's own first element on.
+template <class Element>
+__device__ __forceinline__ GlobalMatrix<Element> at_lane(const GlobalMatrix<Element>& matrix) {
+  return matrix.from(row_of(0), 2 * column_of(0));
 }
 
-// The transpose of a chunk's 64 x 16 strip: four blocks whose rows are its interleaved columns.
+// Stores a block with interleaved columns. The lane's second row goes `rows_apart` below its first.
 template <class Element>
-class StripInFlight {
- public:
-  __device__ __forceinline__ void load(const GlobalMatrix<Element>& source, int column) {
-    const auto mine = source.from(column_of(0), 2 * row_of(0));
+__device__ __forceinline__ void store_block(const GlobalMatrix<Element>& target, int row,
+                                            const Block& block, int rows_apart = 8) {
+  target.store(row, 0, Floats<kVector>{{block.x[0], block.x[4], block.x[1], block.x[5]}});
+  target.store(row + rows_apart, 0, Floats<kVector>{{block.x[2], block.x[6], block.x[3], block.x[7]}});
+}
+
+// sums[i] += left[i] right[i] for i from `first` on, where one of the two is the same for every i.
+// Going plane by plane keeps the instructions that wait for each other apart.
+template <int kLefts, int kRights>
+__device__ __forceinline__ void multiply_add_each(Block (&sums)[kChunkBlocks], const Left<Split> (&left)[kLefts],
+                                                  const Right<Split> (&right)[kRights], int first = 0) {
+  keep_loads_above();
 #pragma unroll
-    for (int i = 0; i < 4 * kChunkBlocks; ++i) raw_[i] = mine.template load<2>(i / 2 * 8 + i % 2, column);
-  }
-
-  __device__ __forceinline__ Block block(const GlobalMatrix<Element>& source, int index) const {
-    return make_block(
-        [&](int i) { return source.widened(raw_[4 * index + i % 2 + i / 4 * 2]).at[i / 2 % 2]; });
-  }
-
- private:
-  typename GlobalMatrix<Element>::template Raw<2> raw_[4 * kChunkBlocks];
-};
-
-// Stores the transpose of a block whose rows are interleaved columns of the target.
-template <class Element>
-__device__ __forceinline__ void store_transposed(const GlobalMatrix<Element>& target, int row,
-                                                 const Block& block) {
-  const auto mine = target.from(column_of(0), 2 * row_of(0));
+  for (int part = 2; part >= 0; --part) {
 #pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    const int i = pair % 2 + pair / 2 * 4;
-    mine.store(row + pair / 2 * 8 + pair % 2, 0, Floats<2>{{block.x[i], block.x[i + 2]}});
+    for (int i = first; i < kChunkBlocks; ++i) {
+      multiply_add_planes(sums[i], left[i % kLefts], part / 2, right[i % kRights], part % 2);
+    }
+  }
+}
+
+using ChunkTile = SharedTile<Split, kChunk, kChunk>;
+
+// sums (64 x 16) += block column j of `a`, from block row `first` down, times b.
+__device__ __forceinline__ void add_column_times(Block (&sums)[kChunkBlocks], const ChunkTile& a, int j,
+                                                 const Right<Split>& b, int first = 0) {
+  Left<Split> left[kChunkBlocks];
+#pragma unroll
+  for (int i = first; i < kChunkBlocks; ++i) left[i] = a.left(i * kBlock, j * kBlock);
+  multiply_add_each(sums, left, {b}, first);
+}
+
+// sums (16 x 64) += the 16 rows of `a` from `row` on, times the transpose of `b`.
+__device__ __forceinline__ void add_rows_times_transposed(Block (&sums)[kChunkBlocks], const ChunkTile& a, int row,
+                                                          const ChunkTile& b) {
+#pragma unroll
+  for (int column = 0; column < kChunk; column += kBlock) {
+    Right<Split> right[kChunkBlocks];
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) right[j] = b.right_transposed(j * kBlock, column);
+    multiply_add_each(sums, {a.left(row, column)}, right);
   }
 }
 
