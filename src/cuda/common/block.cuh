@@ -29,7 +29,9 @@ __device__ __forceinline__ void keep_loads_above() { __syncwarp(); }
 
 // The place in its block of this lane's element x[i].
 __device__ __forceinline__ int row_of(int i) { return lane_id() / 4 + (i & 2) * 4; }
-__device__ __forceinline__ int column_of(int i) { return lane_id() % 4 * 2 + (i & 1) + (i & 4) * 2; }
+__device__ __forceinline__ int column_of(int i) {
+  return lane_id() % 4 * 2 + (i & 1) + (i & 4) * 2;
+}
 
 // Written so that the answer for the two quarters off the diagonal is known at compile time.
 __device__ __forceinline__ bool below_diagonal(int i) {
@@ -38,7 +40,9 @@ __device__ __forceinline__ bool below_diagonal(int i) {
 __device__ __forceinline__ bool above_diagonal(int i) {
   return i / 2 == 2 || (i / 2 != 1 && column_of(i % 2) > row_of(0));
 }
-__device__ __forceinline__ bool on_diagonal(int i) { return !below_diagonal(i) && !above_diagonal(i); }
+__device__ __forceinline__ bool on_diagonal(int i) {
+  return !below_diagonal(i) && !above_diagonal(i);
+}
 
 struct Block {
   float x[8];
@@ -200,7 +204,8 @@ __device__ __forceinline__ Left<P> transposed_left(const Left<P>& left) {
 #pragma unroll
   for (int p = 0; p < P::kPlanes; ++p) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) result.plane[p][i] = transpose_matrix(left.plane[p][i / 2 + i % 2 * 2]);
+    for (int i = 0; i < 4; ++i)
+      result.plane[p][i] = transpose_matrix(left.plane[p][i / 2 + i % 2 * 2]);
   }
   return result;
 }
@@ -261,7 +266,9 @@ template <class Value, int N>
 __device__ __forceinline__ void pin(Value (&values)[N]);
 __device__ __forceinline__ void pin(Block& block) { pin(block.x); }
 template <class P>
-__device__ __forceinline__ void pin(Left<P>& left) { pin(left.plane); }
+__device__ __forceinline__ void pin(Left<P>& left) {
+  pin(left.plane);
+}
 template <class Value, int N>
 __device__ __forceinline__ void pin(Value (&values)[N]) {
 #pragma unroll
@@ -274,7 +281,9 @@ struct LanePlace {
   int column;
 };
 
-__device__ __forceinline__ LanePlace quarters_down() { return {lane_id() % 16, lane_id() / 16 * 8}; }
+__device__ __forceinline__ LanePlace quarters_down() {
+  return {lane_id() % 16, lane_id() / 16 * 8};
+}
 
 __device__ __forceinline__ LanePlace quarters_across() {
   return {lane_id() % 8 + lane_id() / 16 * 8, lane_id() & 8};

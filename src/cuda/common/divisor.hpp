@@ -25,7 +25,8 @@ class Divisor {
   GDN_HOST_DEVICE int value() const { return value_; }
 
   GDN_HOST_DEVICE Result divide(int number) const {
-    const int quotient = static_cast<int>(uint64_t{multiplier_} * static_cast<uint32_t>(number) >> shift_);
+    const int quotient =
+        static_cast<int>(uint64_t{multiplier_} * static_cast<uint32_t>(number) >> shift_);
     return {quotient, number - quotient * value_};
   }
 

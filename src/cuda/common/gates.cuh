@@ -39,20 +39,26 @@ class GateReader {
             load_bits_if(beta_at(p, token), p.beta.dtype, real), real};
   }
 
-  // load() in two steps, through two words of shared memory, so that no register waits for it.
-  // A 16-bit element comes in the aligned word around it.
-  __device__ __forceinline__ void fetch(const ForwardProblem& p, int token, uint2& words) const {
-    const auto copy = [&](uint32_t& word, const char* element, DType dtype, bool valid) {
-      const int before = reinterpret_cast<uintptr_t>(element) % 4;
-      if (valid) copy_word_async(shared_address(&word), element - before, before + size_of(dtype));
+  // load() in two steps, through shared memory, so that neither a register nor a line of L1 waits
+  // for it. Each element comes in the aligned 16 bytes around it.
+  __device__ __forceinline__ void fetch(const ForwardProblem& p, int token, uint4& g,
+                                        uint4& beta) const {
+    const auto copy = [](uint4& piece, const char* element, DType dtype) {
+      const int before = reinterpret_cast<uintptr_t>(element) % sizeof(piece);
+      copy_async(shared_address(&piece), element - before, before + size_of(dtype));
     };
-    copy(words.x, g_at(p, token), p.g.dtype, token < length_ && p.g.present());
-    copy(words.y, beta_at(p, token), p.beta.dtype, token < length_);
+    if (token >= length_) return;
+    if (p.g.present()) copy(g, g_at(p, token), p.g.dtype);
+    copy(beta, beta_at(p, token), p.beta.dtype);
   }
 
-  __device__ __forceinline__ RawGates fetched(const ForwardProblem& p, int token, const uint2& words) const {
-    const auto shift = [](const char* element) { return reinterpret_cast<uintptr_t>(element) % 4 * 8; };
-    return {p.g.present() ? words.x >> shift(g_at(p, token)) : 0, words.y >> shift(beta_at(p, token)),
+  __device__ __forceinline__ RawGates fetched(const ForwardProblem& p, int token, const uint4& g,
+                                              const uint4& beta) const {
+    const auto bits = [](const uint4& piece, const char* element) {
+      const uint32_t before = reinterpret_cast<uintptr_t>(element) % sizeof(piece);
+      return reinterpret_cast<const uint32_t*>(&piece)[before / 4] >> before % 4 * 8;
+    };
+    return {p.g.present() ? bits(g, g_at(p, token)) : 0, bits(beta, beta_at(p, token)),
             token < length_};
   }
 

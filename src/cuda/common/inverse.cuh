@@ -55,7 +55,8 @@ __device__ __forceinline__ Block invert_unit_lower(const Block& n) {
     multiply_add_quarters(y.x, top, corner, top, joins);
     multiply_add_quarters(y.x + 4, zero, bottom, bottom, joins);
   }
-  multiply_add_quarters(y.x, zero, round_pair<P>(y.x[6], y.x[7]), round_pair<P>(y.x[2], y.x[3]), true);
+  multiply_add_quarters(y.x, zero, round_pair<P>(y.x[6], y.x[7]), round_pair<P>(y.x[2], y.x[3]),
+                        true);
   return make_block([&](int e) {
     if (e == 4 || e == 5) return 0.0F;
     return on_diagonal(e) ? 1.0F : y.x[e];

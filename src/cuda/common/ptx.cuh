@@ -35,10 +35,10 @@ __device__ __forceinline__ int lane_id() {
 // c (16 x 8) += a (16 x 16) b (16 x 8)
 template <class Element>
 __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define GDN_MMA(type)                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                \
+#define GDN_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<Element, __half>) {
     GDN_MMA("f16");
@@ -51,10 +51,10 @@ __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b
 // c (16 x 8) += a (16 x 8) b (8 x 8)
 template <class Element>
 __device__ __forceinline__ void mma_half_depth(float* c, uint32_t a0, uint32_t a1, uint32_t b) {
-#define GDN_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type           \
-      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"       \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                 \
+#define GDN_MMA(type)                                            \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type      \
+      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])           \
       : "r"(a0), "r"(a1), "r"(b))
   if constexpr (std::is_same_v<Element, __half>) {
     GDN_MMA("f16");
@@ -67,10 +67,10 @@ __device__ __forceinline__ void mma_half_depth(float* c, uint32_t a0, uint32_t a
 // Four 8 x 8 matrices of 16-bit elements; lane 8 m + r gives the address of row r of matrix m.
 template <bool kTranspose>
 __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], uint32_t address) {
-#define GDN_LDMATRIX(modifier)                                                             \
+#define GDN_LDMATRIX(modifier)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
-               : "r"(address)                                                              \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                               \
+               : "r"(address)                                                                 \
                : "memory")
   if constexpr (kTranspose) {
     GDN_LDMATRIX(".trans");
@@ -117,15 +117,19 @@ __device__ __forceinline__ void load_if(uint32_t (&w)[N], const void* source, bo
 template <int N>
 __device__ __forceinline__ void store_if(void* target, const uint32_t (&w)[N], bool valid) {
   if constexpr (N == 1) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.b32 [%0], %2;\n}" ::"l"(target),
-                 "r"(int{valid}), "r"(w[0]));
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.b32 [%0], %2;\n}" ::"l"(target),
+        "r"(int{valid}), "r"(w[0]));
   } else if constexpr (N == 2) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.v2.b32 [%0], {%2, %3};\n}" ::"l"(target),
-                 "r"(int{valid}), "r"(w[0]), "r"(w[1]));
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.v2.b32 [%0], {%2, %3};\n}" ::"l"(
+            target),
+        "r"(int{valid}), "r"(w[0]), "r"(w[1]));
   } else {
     static_assert(N == 4);
     asm volatile(
-        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.v4.b32 [%0], {%2, %3, %4, %5};\n}" ::"l"(target),
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p st.global.v4.b32 [%0], {%2, %3, %4, %5};\n}" ::
+            "l"(target),
         "r"(int{valid}), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   }
 }
@@ -141,16 +145,12 @@ __device__ __forceinline__ uint32_t load_word_or_half(const void* source, bool w
   return bits;
 }
 
-// Starts a copy of 16 bytes to shared memory; a source that is not `valid` is not read, and gives zeros.
-__device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool valid) {
+// Starts a copy of 16 bytes to shared memory, past L1. Only the first `bytes` are read; the rest
+// are zero.
+__device__ __forceinline__ void copy_async(uint32_t target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(valid ? 16 : 0)
+               "r"(bytes)
                : "memory");
-}
-
-// The same for an aligned word, of which the first `bytes` are read.
-__device__ __forceinline__ void copy_word_async(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

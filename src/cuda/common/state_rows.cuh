@@ -39,7 +39,8 @@ struct StateRows {
   __device__ __forceinline__ int largest_exponent() const {
     float largest[4] = {};
 #pragma unroll
-    for (int i = 0; i < 8 * kKeyBlocks; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(z[i / 8].x[i % 8]));
+    for (int i = 0; i < 8 * kKeyBlocks; ++i)
+      largest[i % 4] = fmaxf(largest[i % 4], fabsf(z[i / 8].x[i % 8]));
     const float mine = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
     return static_cast<int>(__reduce_max_sync(kAllLanes, __float_as_uint(mine)) >> 23) - 127;
   }
@@ -57,7 +58,8 @@ struct StateRows {
   }
 
   __device__ __forceinline__ void fit_operand_range() {
-    if (const int wanted = fitting_shift(); kScaled && wanted != shift) multiply_by(change_shift(wanted));
+    if (const int wanted = fitting_shift(); kScaled && wanted != shift)
+      multiply_by(change_shift(wanted));
   }
 };
 

@@ -48,18 +48,21 @@ class Carrier {
     const float z_scale = magnitude();
     const float factor = row_scale * inverse_power(m_scale) * inverse_power(z_scale);
     const float scale = m_scale * z_scale;
-    Left<Float16> z[2][kTileBlocks];
+    Left<Float16> z[kKeyTiles][kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      z[j / kTileBlocks][j % kTileBlocks] = to_left<Float16>(scaled(state_.z[j], __shfl_sync(kAllLanes, factor, j)));
+      z[j / kTileBlocks][j % kTileBlocks] =
+          to_left<Float16>(scaled(state_.z[j], __shfl_sync(kAllLanes, factor, j)));
     }
     Block product[kKeyBlocks];
     hand_over(z);
     start_times<false>(product, z[0], stage.summary_m());
     wgmma_commit();
-    start_times<true>(product, z[1], stage.summary_m() + kKeyTiles);
-    wgmma_commit();
-    finish<1>(z[0]);  // which frees the registers to read N
+    if constexpr (kKeyTiles == 2) {
+      start_times<true>(product, z[1], stage.summary_m() + kKeyTiles);
+      wgmma_commit();
+      finish<1>(z[0]);  // which frees the registers to read N
+    }
 
     const Tile* n = stage.summary_n() + half() * kKeyTiles;
     const float decay = scales.decay;
@@ -67,10 +70,11 @@ class Carrier {
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
       const Block added = to_block(n[j / kTileBlocks].left<Float16>(row(), j % kTileBlocks));
-      state_.z[j] = make_block([&](int e) { return decay * state_.z[j].x[e] + n_scale * added.x[e]; });
+      state_.z[j] =
+          make_block([&](int e) { return decay * state_.z[j].x[e] + n_scale * added.x[e]; });
     }
     pin(state_.z);
-    finish<0>(product, z[1]);
+    finish<0>(product, z[kKeyTiles - 1]);
     leave_without_products(stage);
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
@@ -90,19 +94,21 @@ class Carrier {
 
     // Z K^T and Z Q^T. The second half of Z Q^T runs while the residual is formed, in the registers
     // of the first half of the operand.
-    Left<P> z[2][kTileBlocks];
+    Left<P> z[kKeyTiles][kTileBlocks];
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) z[j / kTileBlocks][j % kTileBlocks] = to_left<P>(state_.z[j]);
+    for (int j = 0; j < kKeyBlocks; ++j)
+      z[j / kTileBlocks][j % kTileBlocks] = to_left<P>(state_.z[j]);
     Block recalled[kTileBlocks];
     Block output[kTileBlocks];
     stage.loaded.wait(parity);
-    hand_over(z[0], z[1]);
-    if constexpr (kOutputs) start_times_transposed<false>(output, z[0], &stage.q[0]);
+    hand_over(z);
+    constexpr int kLast = kKeyTiles - 1;
+    if constexpr (kOutputs && kLast > 0) start_times_transposed<false>(output, z[0], &stage.q[0]);
     start_times_transposed<false>(recalled, z[0], &stage.k[0]);
-    start_times_transposed<true>(recalled, z[1], &stage.k[1]);
+    if constexpr (kLast > 0) start_times_transposed<true>(recalled, z[kLast], &stage.k[kLast]);
     wgmma_commit();
     if constexpr (kOutputs) {
-      start_times_transposed<true>(output, z[1], &stage.q[1]);
+      start_times_transposed<(kLast > 0)>(output, z[kLast], &stage.q[kLast]);
       wgmma_commit();
     }
     const int next_shift = state_.fitting_shift();
@@ -118,7 +124,8 @@ class Carrier {
     for (int j = 0; j < kTileBlocks; ++j) {
       const Block v = scaled(to_block(values.left_transposed<P>(j, row())), scale);
       const AlongColumns<float> read(stage.read + j * kBlock);
-      residual[j] = to_left<P>(make_block([&](int e) { return v.x[e] - recalled[j].x[e] * read[e]; }));
+      residual[j] =
+          to_left<P>(make_block([&](int e) { return v.x[e] - recalled[j].x[e] * read[e]; }));
     }
     if constexpr (kOutputs) finish<0>(output);
     Block update[kTileBlocks];
@@ -131,7 +138,8 @@ class Carrier {
     stage.p_ready.wait(parity);
     if constexpr (kOutputs) {
 #pragma unroll
-      for (int j = 0; j < kTileBlocks; ++j) output[j] = scaled_columns(output[j], stage.query + j * kBlock);
+      for (int j = 0; j < kTileBlocks; ++j)
+        output[j] = scaled_columns(output[j], stage.query + j * kBlock);
       pin(output);
     }
     finish<0>(update, residual);
@@ -143,13 +151,14 @@ class Carrier {
       for (int j = 0; j < kTileBlocks; ++j) u[j] = to_left<P>(update[j]);
       hand_over(u);
       start_times_transposed<true>(output, u, &stage.p);
-    wgmma_commit();
+      wgmma_commit();
     }
     Left<P> written[kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kTileBlocks; ++j) {
       const AlongColumns<float> write(stage.write + j * kBlock);
-      written[j] = to_left<P>(make_block([&](int e) { return update[j].x[e] * (write[e] * rescale); }));
+      written[j] =
+          to_left<P>(make_block([&](int e) { return update[j].x[e] * (write[e] * rescale); }));
     }
     hand_over(written);
     start_times<true>(state_.z, written, stage.k);
@@ -169,6 +178,14 @@ class Carrier {
 
   // Stores the state as a summary's M or N. `decay` is the product of the chunks' decays.
   __device__ __forceinline__ void store_summary(Summary& summary, bool is_m, float decay) {
+    if (is_m) {
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < 8 * kKeyBlocks; ++i)
+        squares += state_.z[i / 8].x[i % 8] * state_.z[i / 8].x[i % 8];
+      squares = warp_running_sum(squares) * state_.unscale() * state_.unscale();
+      if (lane_id() == kWarpSize - 1) summary.squares[warp_] = squares;
+    }
     if (is_m) add_to_diagonal(-decay * state_.scale());
     const float scale = magnitude();
     // Runs without outputs have no queries, so their tiles can put the rows in order.
@@ -176,7 +193,8 @@ class Carrier {
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      ordered[j / kTileBlocks].store(row(), j % kTileBlocks, to_left<Float16>(scaled(state_.z[j], inverse_power(scale))));
+      ordered[j / kTileBlocks].store(row(), j % kTileBlocks,
+                                     to_left<Float16>(scaled(state_.z[j], inverse_power(scale))));
     }
     __syncwarp();
     Tile* tiles = (is_m ? summary.m : summary.n) + half() * kKeyTiles;
@@ -240,7 +258,8 @@ class Carrier {
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
       const float added = j == warp_ ? value : 0.0F;
-      state_.z[j] = make_block([&](int e) { return state_.z[j].x[e] + (on_diagonal(e) ? added : 0.0F); });
+      state_.z[j] =
+          make_block([&](int e) { return state_.z[j].x[e] + (on_diagonal(e) ? added : 0.0F); });
     }
   }
 

@@ -102,13 +102,14 @@ class Copier {
   }
 
   template <int kTiles>
-  __device__ __forceinline__ static void load_tiles(Tile* tiles, const CUtensorMap& map, Coordinates at,
-                                                    Barrier& done) {
+  __device__ __forceinline__ static void load_tiles(Tile* tiles, const CUtensorMap& map,
+                                                    Coordinates at, Barrier& done) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i, at.at[0] += kTileSide) load_box(tiles + i, map, at, done);
   }
 
-  __device__ __forceinline__ Coordinates state_origin(int sequence, int head, int first_value) const {
+  __device__ __forceinline__ Coordinates state_origin(int sequence, int head,
+                                                      int first_value) const {
     const int inner = params_.keys_inner ? 0 : first_value;
     return {{inner, first_value - inner, head, sequence, 0}};
   }
@@ -156,19 +157,23 @@ class Copier {
     const int inner = threadIdx.x % kWarpgroupThreads;
     const int values = p_.value_dim - task.unit.first_value;
     const bool keys_inner = params_.keys_inner;
-    const int rows = inner >= (keys_inner ? p_.key_dim : values) ? 0 : keys_inner ? values : p_.key_dim;
+    const int rows = inner >= (keys_inner ? p_.key_dim : values) ? 0
+                     : keys_inner                                ? values
+                                                                 : p_.key_dim;
     const int64_t step = (keys_inner ? states.stride[3] : states.stride[2]) * size_of(states.dtype);
-    const char* element = element_address(
-        states, states.offset(task.sequence, task.unit.head, keys_inner ? inner : 0,
-                              task.unit.first_value + (keys_inner ? 0 : inner)));
+    const char* element =
+        element_address(states, states.offset(task.sequence, task.unit.head, keys_inner ? inner : 0,
+                                              task.unit.first_value + (keys_inner ? 0 : inner)));
     barrier_sync(barrier_, kWarpgroupThreads);
 #pragma unroll 1
     for (int first = 0; first < kUnitValues; first += kAtOnce) {
       uint32_t bits[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i, element += step) bits[i] = load_bits_if(element, states.dtype, first + i < rows);
+      for (int i = 0; i < kAtOnce; ++i, element += step)
+        bits[i] = load_bits_if(element, states.dtype, first + i < rows);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) stage.state().at(first + i, inner) = widen(bits[i], states.dtype);
+      for (int i = 0; i < kAtOnce; ++i)
+        stage.state().at(first + i, inner) = widen(bits[i], states.dtype);
     }
     barrier_sync(barrier_, kWarpgroupThreads);
   }
@@ -201,7 +206,8 @@ class Copier {
     publish_to_async_units();
     barrier_sync(barrier_, kWarpgroupThreads);
     as_copier([&] {
-      expect_output(stage, task, chunk, Box::of(task.span, chunk).at(task.unit.head, task.unit.first_value));
+      expect_output(stage, task, chunk,
+                    Box::of(task.span, chunk).at(task.unit.head, task.unit.first_value));
       stage.loaded.arrive();
       stage.t_ready.arrive();
     });

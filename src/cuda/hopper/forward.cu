@@ -18,7 +18,8 @@ Teams form_teams(const ForwardProblem& p, int blocks) {
   const int siblings = p.value_heads / p.key_heads * units_in_head;
   int size = 4;
   while (siblings % size != 0) --size;
-  return {std::max(blocks / size, 1), Divisor(size), Divisor(p.value_heads * units_in_head / size), Divisor(units_in_head), Divisor(p.value_heads / p.key_heads)};
+  return {std::max(blocks / size, 1), Divisor(size), Divisor(p.value_heads * units_in_head / size),
+          Divisor(units_in_head), Divisor(p.value_heads / p.key_heads)};
 }
 
 // Whether any lengths that fit these shapes would be worth splitting.
@@ -57,7 +58,8 @@ void run(const ForwardProblem& p, const Launch& launch) {
   params.problem = p;
   params.teams = form_teams(p, std::min(multiprocessors(launch.device), kMaxBlocks));
   if (p.tokens > 0) {
-    params.aligned_inputs = tokens_suit_tma(p.q, p, p.key_heads) && tokens_suit_tma(p.k, p, p.key_heads) &&
+    params.aligned_inputs = tokens_suit_tma(p.q, p, p.key_heads) &&
+                            tokens_suit_tma(p.k, p, p.key_heads) &&
                             tokens_suit_tma(p.v, p, p.value_heads);
     params.o = map_tokens(p.o, p, p.value_heads, p.value_dim);
   }
@@ -68,9 +70,12 @@ void run(const ForwardProblem& p, const Launch& launch) {
   }
   if (p.sequences > 0) {
     params.keys_inner = has_keys_inner(p);
-    params.aligned_state = p.initial_state.present() && states_suit_tma(p.initial_state, p, params.keys_inner);
-    if (params.aligned_state) params.initial_state = map_states(p.initial_state, p, params.keys_inner);
-    if (p.final_state.present()) params.final_state = map_states(p.final_state, p, params.keys_inner);
+    params.aligned_state =
+        p.initial_state.present() && states_suit_tma(p.initial_state, p, params.keys_inner);
+    if (params.aligned_state)
+      params.initial_state = map_states(p.initial_state, p, params.keys_inner);
+    if (p.final_state.present())
+      params.final_state = map_states(p.final_state, p, params.keys_inner);
   }
   if (may_split(p)) {
     params.workspace = static_cast<Workspace*>(launch.workspace);

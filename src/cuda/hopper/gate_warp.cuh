@@ -1,8 +1,8 @@
 // The warp of a preparer that turns gates into the vectors of a stage. A lane has two tokens.
 //
 // Gates are scattered, slow to arrive and slow to sum. So this warp, which has the least of the
-// inverse to do, fetches them two of its preparer's chunks ahead, sums them one ahead, and parks the
-// sums until the stage is free.
+// inverse to do, fetches them two of its preparer's chunks ahead, sums them one ahead, and parks
+// the sums until the stage is free.
 #pragma once
 
 #include "cuda/common/gates.cuh"
@@ -18,35 +18,41 @@ class GateWarp {
     __syncwarp();
   }
 
-  // Starts the loads for park(chunk). `landing` is 16 bytes of shared memory for this lane.
-  __device__ __forceinline__ void fetch(const ForwardProblem& p, int chunk, uint4& landing) const {
+  // Starts the loads for park(chunk). They land in the top right quarter of a scratch tile, which
+  // lies above the diagonal and so is unused.
+  __device__ __forceinline__ void fetch(const ForwardProblem& p, int chunk, Tile& scratch) const {
     const GateReader reader = reader_;
     wait_for_copies<0>();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) reader.fetch(p, chunk * kChunk + 2 * lane_id() + i, reinterpret_cast<uint2*>(&landing)[i]);
+    for (int i = 0; i < 2; ++i)
+      reader.fetch(p, chunk * kChunk + 2 * lane_id() + i, landing(scratch, i),
+                   landing(scratch, 2 + i));
     commit_copies();
   }
 
-  __device__ __forceinline__ void park(const ForwardProblem& p, int chunk, uint4& landing) {
+  __device__ __forceinline__ void park(const ForwardProblem& p, int chunk, Tile& scratch) {
     const GateReader reader = reader_;
     const int token = chunk * kChunk + 2 * lane_id();
     wait_for_copies<0>();
-    const uint4 words = landing;
-    const RawGates raw[2] = {reader.fetched(p, token, {words.x, words.y}), reader.fetched(p, token + 1, {words.z, words.w})};
+    const RawGates raw[2] = {
+        reader.fetched(p, token, landing(scratch, 0), landing(scratch, 2)),
+        reader.fetched(p, token + 1, landing(scratch, 1), landing(scratch, 3))};
     const float first = reader.log2_decay(p, raw[0]);
     const float through_second = warp_running_sum(first + reader.log2_decay(p, raw[1]));
     const float before = __shfl_up_sync(kAllLanes, through_second, 1);
     parked_[lane_id()] = {{(lane_id() == 0 ? 0.0F : before) + first, through_second},
                           {reader.beta(p, raw[0]), reader.beta(p, raw[1])}};
     __syncwarp();
-    fetch(p, chunk + 2, landing);
+    fetch(p, chunk + 2, scratch);
   }
 
   __device__ __forceinline__ void fill(Stage& stage) const {
     const auto [sums, betas] = parked_[lane_id()];
     const float last = parked_[kWarpSize - 1].sums.y;
     const float block_end = parked_[lane_id() | (kBlock / 2 - 1)].sums.y;
-    const auto mine = [](float* vector) -> float2& { return reinterpret_cast<float2*>(vector)[lane_id()]; };
+    const auto mine = [](float* vector) -> float2& {
+      return reinterpret_cast<float2*>(vector)[lane_id()];
+    };
     mine(stage.gate_sum) = sums;
     mine(stage.beta) = betas;
     mine(stage.write) = {fast_exp2(last - sums.x), fast_exp2(last - sums.y)};
@@ -55,6 +61,10 @@ class GateWarp {
   }
 
  private:
+  __device__ __forceinline__ static uint4& landing(Tile& scratch, int index) {
+    return scratch.piece_at(lane_id(), kTileSide / 2 + 8 * index);
+  }
+
   struct alignas(16) Parked {
     float2 sums;
     float2 betas;

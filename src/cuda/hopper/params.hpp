@@ -16,9 +16,9 @@ struct ForwardParams {
   ForwardProblem problem;
 
   // The axes are (column, row in the box, head, token, batch). Rows and tokens have the same
-  // stride, and the origin lies 64 tokens early. Starting the box at row 64 - n and token t + n then
-  // reaches exactly the n tokens from t; TMA fills the rest with zeros, and stores skip it. So a
-  // sequence's last chunk never touches the next sequence.
+  // stride, and the origin lies 64 tokens early. Starting the box at row 64 - n and token t + n
+  // then reaches exactly the n tokens from t; TMA fills the rest with zeros, and stores skip it. So
+  // a sequence's last chunk never touches the next sequence.
   CUtensorMap q, k, v, o;
   // The axes are (inner, outer, head, sequence). Four boxes hold a unit's state.
   CUtensorMap initial_state, final_state;

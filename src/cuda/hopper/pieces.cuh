@@ -41,7 +41,8 @@ class Pieces {
     int index = 0;
 #pragma unroll
     for (int i = 0; i < kInLane; ++i) {
-      index += __popc(__ballot_sync(kAllLanes, first_piece_[1 + i * kWarpSize + lane_id()] <= piece));
+      index +=
+          __popc(__ballot_sync(kAllLanes, first_piece_[1 + i * kWarpSize + lane_id()] <= piece));
     }
     const Entry& entry = entries_[index];
     const int part = piece - first_piece_[index];
@@ -85,10 +86,11 @@ class Pieces {
       const auto [member, team] = divide(index, teams.count);
       const Window* window = params.workspace->windows + team * teams.size.value() + member;
       const Cut cut = params.workspace->cuts[team];
-      const bool followed = team + 1 < teams.count && window[teams.size.value()].kind == Window::kLinked;
+      const bool followed =
+          team + 1 < teams.count && window[teams.size.value()].kind == Window::kLinked;
       const bool needed = window->kind != Window::kReplayed || followed;
-      entry = {cut.chain, window->first_chunk, needed ? max(cut.chunk - window->first_chunk, 0) : 0, member,
-               window->kind == Window::kLinked};
+      entry = {cut.chain, window->first_chunk, needed ? max(cut.chunk - window->first_chunk, 0) : 0,
+               member, window->kind == Window::kLinked};
     }
     entries_[index] = entry;
   }
@@ -118,7 +120,8 @@ class Pieces {
                                      : min(even_share + ceil_div(even_share * step, 12), longest);
     int pieces = 0;
 #pragma unroll
-    for (int i = 0; i < kInLane; ++i) pieces += count_pieces(entries_[i * kWarpSize + lane_id()].chunks, length);
+    for (int i = 0; i < kInLane; ++i)
+      pieces += count_pieces(entries_[i * kWarpSize + lane_id()].chunks, length);
     pieces = __reduce_add_sync(kAllLanes, pieces);
     if (lane_id() == 0) {
       lengths_[warp] = length;
@@ -130,7 +133,8 @@ class Pieces {
 
   __device__ __forceinline__ void number_pieces() {
     const unsigned price = __float_as_uint(prices_[lane_id() % kCandidates]);
-    const unsigned cheapest = __ballot_sync(kAllLanes, price == __reduce_min_sync(kAllLanes, price));
+    const unsigned cheapest =
+        __ballot_sync(kAllLanes, price == __reduce_min_sync(kAllLanes, price));
     const int length = lengths_[__ffs(static_cast<int>(cheapest)) - 1];
     int counts[kInLane];
     int mine = 0;
@@ -142,7 +146,8 @@ class Pieces {
     int first = warp_running_sum(mine) - mine;
     if (lane_id() == 0) first_piece_[0] = 0;
 #pragma unroll
-    for (int i = 0; i < kInLane; ++i) first_piece_[lane_id() * kInLane + i + 1] = first += counts[i];
+    for (int i = 0; i < kInLane; ++i)
+      first_piece_[lane_id() * kInLane + i + 1] = first += counts[i];
   }
 
   Entry entries_[kListed];

@@ -67,10 +67,10 @@ struct alignas(1024) Stage {
   float gate_sum[kChunk];  // c, base 2
   float beta[kChunk];
   float to_block_end[kChunk];  // exp(c - c_j), for the c of the last token in j's block
-  float key_columns[kChunk];  // r to_block_end
-  float read[kChunk];      // r exp(c); r alone while T is being formed
-  float query[kChunk];     // scale p exp(c)
-  float write[kChunk];     // exp(c_last - c)
+  float key_columns[kChunk];   // r to_block_end
+  float read[kChunk];          // r exp(c); r alone while T is being formed
+  float query[kChunk];         // scale p exp(c)
+  float write[kChunk];         // exp(c_last - c)
   Summary::Scales scales;
   float decay;  // exp(c_last)
 
@@ -106,7 +106,9 @@ struct Task {
     int first_value;
   } finished;
 
-  __device__ __forceinline__ bool exchanges_states() const { return start == kInitialState || finished.exists; }
+  __device__ __forceinline__ bool exchanges_states() const {
+    return start == kInitialState || finished.exists;
+  }
 };
 
 // Registers are too scarce to hold a task, so each warp keeps its own in shared memory.

@@ -1,8 +1,9 @@
-// Places the cuts, and finds each block's window. Block b here plans for block b of the main kernel.
+// Places the cuts, and finds each block's window. Block b here plans for block b of the main
+// kernel.
 //
 // A token multiplies the state by exp(g) (I - beta k k^T), whose norm is at most
-// exp(g) max(1, |1 - beta |k|^2|). Once the product of these over a window is below 2^-24, what came
-// before the window is below float32 rounding.
+// exp(g) max(1, |1 - beta |k|^2|). Once the product of these over a window is below 2^-24, what
+// came before the window is below float32 rounding.
 #include "cuda/common/gates.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/hopper/pipeline.cuh"
@@ -12,7 +13,6 @@ namespace {
 
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kChunksAtOnce = kThreads / kChunk;
-constexpr float kNegligible = -24.0F;  // base 2
 
 struct Shared {
   Line::Point points[kMaxBlocks + 1];
@@ -26,7 +26,8 @@ __device__ __forceinline__ float warp_sum(float value) {
 // The history of one unit before a cut, as the whole block sees it.
 class History {
  public:
-  __device__ __forceinline__ History(const ForwardParams& params, Shared& shared, Cut cut, int member)
+  __device__ __forceinline__ History(const ForwardParams& params, Shared& shared, Cut cut,
+                                     int member)
       : params_(params),
         p_(params.problem),
         shared_(shared),
@@ -60,7 +61,8 @@ class History {
       const RawGates raw = gates_.load(p_, first + lane_id() % 4 * 8 + lane_id() / 4);
       float square = 1.0F;
       if (!p_.normalize_qk) {
-        square = p_.k.dtype == DType::kFloat16 ? squared_length<Float16>(first) : squared_length<BFloat16>(first);
+        square = p_.k.dtype == DType::kFloat16 ? squared_length<Float16>(first)
+                                               : squared_length<BFloat16>(first);
       }
       const float stretch = fabsf(1.0F - gates_.beta(p_, raw) * square);
       sum = warp_sum(gates_.log2_decay(p_, raw) + (stretch <= 1.0F ? 0.0F : __log2f(stretch)));
@@ -68,7 +70,9 @@ class History {
     __syncthreads();
     if (lane_id() == 0) shared_.partial[warp] = sum;
     __syncthreads();
-    return lane_id() < kChunksAtOnce ? shared_.partial[2 * lane_id()] + shared_.partial[2 * lane_id() + 1] : 0.0F;
+    return lane_id() < kChunksAtOnce
+               ? shared_.partial[2 * lane_id()] + shared_.partial[2 * lane_id() + 1]
+               : 0.0F;
   }
 
   // The squared lengths of 32 keys from `token` on, as the diagonal of K K^T. Any order of the
@@ -94,7 +98,8 @@ class History {
       uint32_t pieces[kPieces][4][4] = {};
 #pragma unroll
       for (int i = 0; i < 4 * kPieces; ++i) {
-        load_if(pieces[i / 4][i % 4], first + i % 4 * 8 * p_.k.stride[1] + i / 4 * 32, i / 4 * 32 < columns);
+        load_if(pieces[i / 4][i % 4], first + i % 4 * 8 * p_.k.stride[1] + i / 4 * 32,
+                i / 4 * 32 < columns);
       }
       keep_loads_above();
 #pragma unroll
@@ -125,8 +130,8 @@ class History {
   GateReader gates_;
 };
 
-__device__ __forceinline__ Window find_window(const ForwardParams& params, Shared& shared, Cut previous,
-                                              Cut cut, int member) {
+__device__ __forceinline__ Window find_window(const ForwardParams& params, Shared& shared,
+                                              Cut previous, Cut cut, int member) {
   const int stretch = cut.chunk - (previous.chain == cut.chain ? previous.chunk : 0);
   const int reach = min(max(stretch, kLongestReplay), cut.chunk);
   const int memory = History(params, shared, cut, member).memory(reach);
@@ -135,19 +140,29 @@ __device__ __forceinline__ Window find_window(const ForwardParams& params, Share
   return {chunks <= kLongestReplay ? Window::kReplayed : Window::kSummarised, cut.chunk - chunks};
 }
 
-__global__ void __launch_bounds__(kThreads, 1) plan_kernel(const __grid_constant__ ForwardParams params) {
+// If few teams are left over, each chain gets the same number. Equal chains are then cut at the
+// same tokens, so heads read their interleaved gates together, and no stretch spans two chains.
+__device__ __forceinline__ int count_stretches(const ForwardParams& params, const Line& line) {
+  const int most = max(min(params.teams.count, line.length() / kShortestStretch), 1);
+  const int chains = params.problem.sequences * params.teams.chains_in_sequence.value();
+  const int left_over = divide(most, chains).remainder;
+  return 12 * left_over <= most ? most - left_over : most;
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    plan_kernel(const __grid_constant__ ForwardParams params) {
   cudaTriggerProgrammaticLaunchCompletion();
   Shared& shared = shared_storage<Shared>();
   const Teams& teams = params.teams;
   const Line line(params.problem, teams);
-  const int parts = max(min(teams.count, line.length() / kShortestStretch), 1);
+  const int parts = count_stretches(params, line);
   const int index = threadIdx.x;
   if (index <= teams.count) shared.points[index] = line.after(index, parts);
   __syncthreads();
-  const bool split = __syncthreads_or(
-      index < teams.count &&
-      splitting_pays(line.length() / parts,
-                     shared.points[index + 1].end_offset - shared.points[index].end_offset));
+  const bool split =
+      __syncthreads_or(index < teams.count &&
+                       splitting_pays(line.length() / parts, shared.points[index + 1].end_offset -
+                                                                 shared.points[index].end_offset));
   const auto cut_of = [&](int at) {
     return split ? shared.points[at].inside : shared.points[at].at_end;
   };

@@ -24,10 +24,12 @@ class DecayRow {
   }
 
   // `columns` is to_block_end, or that times a factor for each column.
-  __device__ __forceinline__ Block left_of_diagonal(const Block& block, int j, const AlongRows<float>& factor,
+  __device__ __forceinline__ Block left_of_diagonal(const Block& block, int j,
+                                                    const AlongRows<float>& factor,
                                                     const float* columns) const {
     const float end = stage_.gate_sum[(j + 1) * kBlock - 1];
-    const AlongRows<float> later(fast_exp2(gate_sum_.at[0] - end), fast_exp2(gate_sum_.at[1] - end));
+    const AlongRows<float> later(fast_exp2(gate_sum_.at[0] - end),
+                                 fast_exp2(gate_sum_.at[1] - end));
     return scaled_columns(scaled_rows(block, factor * later), columns + j * kBlock);
   }
 
@@ -35,7 +37,8 @@ class DecayRow {
   __device__ __forceinline__ Block on_diagonal(const Block& block, int j,
                                                const AlongRows<float>& factor) const {
     const AlongColumns<float> earlier(stage_.gate_sum + j * kBlock);
-    return make_block([&](int e) { return block.x[e] * factor[e] * fast_exp2(gate_sum_[e] - earlier[e]); });
+    return make_block(
+        [&](int e) { return block.x[e] * factor[e] * fast_exp2(gate_sum_[e] - earlier[e]); });
   }
 
  private:
@@ -77,8 +80,8 @@ class Preparer {
     if (warp_ == kGateWarp) gates_.begin(p_, task);
     for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
       if (warp_ == kGateWarp && is_mine() && chunk < task.first_chunk + 2) {
-        gates_.fetch(p_, chunk, landing());
-        gates_.park(p_, chunk, landing());
+        gates_.fetch(p_, chunk, stages_[which_].scratch);
+        gates_.park(p_, chunk, stages_[which_].scratch);
       }
       step([&](Stage& stage) { prepare(stage, task, chunk); });
     }
@@ -92,11 +95,6 @@ class Preparer {
 
  private:
   __device__ __forceinline__ bool is_mine() const { return cursor_.preparer() == which_; }
-
-  // For the gate warp: a corner of a scratch tile that lies above the diagonal, and so is unused.
-  __device__ __forceinline__ uint4& landing() const {
-    return stages_[which_].scratch.piece_at(lane_id() % kBlock, kBlock + lane_id() / kBlock * 8);
-  }
 
   // If the next step is this preparer's, calls function(stage) once the stage is free.
   template <class Function>
@@ -131,12 +129,14 @@ class Preparer {
     copier_.load_values(stage, task, chunk);
     const DecayRow decay(stage, warp_);
     finish<0>(gram);
-    with_row([&]<int kRow>(std::integral_constant<int, kRow>) { invert_row<kRow>(stage, gram, decay); });
+    with_row(
+        [&]<int kRow>(std::integral_constant<int, kRow>) { invert_row<kRow>(stage, gram, decay); });
     publish_to_async_units();
     arrive_as_warp(stage.t_ready);
 
     // The warps with short rows use their spare time on this preparer's next chunk.
-    if (warp_ == kGateWarp && chunk + 2 < task.end_chunk) gates_.park(p_, chunk + 2, landing());
+    if (warp_ == kGateWarp && chunk + 2 < task.end_chunk)
+      gates_.park(p_, chunk + 2, stages_[which_].scratch);
     copier_.prefetch(task, chunk + 2);
 
     if (kOutputs && chunk >= task.first_output_chunk) {
@@ -170,16 +170,19 @@ class Preparer {
     if (p_.normalize_qk) {
       norm = norm_factors(diagonal_of(gram[kRow]));
       norm.store(stage.read + kRow * kBlock);
-      (norm * AlongRows<float>(stage.to_block_end + kRow * kBlock)).store(stage.key_columns + kRow * kBlock);
+      (norm * AlongRows<float>(stage.to_block_end + kRow * kBlock))
+          .store(stage.key_columns + kRow * kBlock);
       key_columns = stage.key_columns;
       barrier_sync(own_barrier(), kWarpgroupThreads);
     }
     const AlongRows<float> negated(-norm.at[0], -norm.at[1]);
 #pragma unroll
     for (int j = 0; j < kRow; ++j) {
-      stage.scratch.store(kRow, j, to_left<Q>(decay.left_of_diagonal(gram[j], j, negated, key_columns)));
+      stage.scratch.store(kRow, j,
+                          to_left<Q>(decay.left_of_diagonal(gram[j], j, negated, key_columns)));
     }
-    Block corner = decay.on_diagonal(gram[kRow], kRow, negated * AlongRows<float>(stage.beta + kRow * kBlock));
+    Block corner =
+        decay.on_diagonal(gram[kRow], kRow, negated * AlongRows<float>(stage.beta + kRow * kBlock));
     if (p_.normalize_qk) corner = scaled_columns(corner, stage.read + kRow * kBlock);
     const Block diagonal = scaled_columns(invert_unit_lower<Q>(corner), stage.beta + kRow * kBlock);
     const Left<Q> d = to_left<Q>(diagonal);
@@ -239,9 +242,11 @@ class Preparer {
     with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
 #pragma unroll
       for (int j = 0; j < kRow; ++j) {
-        stage.p.store(kRow, j, to_left<P>(decay.left_of_diagonal(scores[j], j, factor, stage.to_block_end)));
+        stage.p.store(kRow, j,
+                      to_left<P>(decay.left_of_diagonal(scores[j], j, factor, stage.to_block_end)));
       }
-      stage.p.store(kRow, kRow, to_left<P>(lower_triangle(decay.on_diagonal(scores[kRow], kRow, factor))));
+      stage.p.store(kRow, kRow,
+                    to_left<P>(lower_triangle(decay.on_diagonal(scores[kRow], kRow, factor))));
 #pragma unroll
       for (int j = kRow + 1; j < kTileBlocks; ++j) stage.p.store(kRow, j, Left<P>{});
     });

@@ -55,10 +55,10 @@ class Barrier {
 
 template <bool kTranspose>
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
-#define GDN_STMATRIX(modifier)                                                                 \
+#define GDN_STMATRIX(modifier)                                                                \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%0], {%1, %2, %3, %4};" \
-               :                                                                               \
-               : "r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])                      \
+               :                                                                              \
+               : "r"(address), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])                     \
                : "memory")
   if constexpr (kTranspose) {
     GDN_STMATRIX(".trans");
@@ -128,22 +128,22 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
-#define GDN_BLOCK(b)                                                                         \
+#define GDN_BLOCK(b)                                                                  \
   "+f"(b.x[0]), "+f"(b.x[1]), "+f"(b.x[2]), "+f"(b.x[3]), "+f"(b.x[4]), "+f"(b.x[5]), \
       "+f"(b.x[6]), "+f"(b.x[7])
 #define GDN_FOUR_BLOCKS(d, i) \
   GDN_BLOCK(d[i]), GDN_BLOCK(d[i + 1]), GDN_BLOCK(d[i + 2]), GDN_BLOCK(d[i + 3])
 #define GDN_LEFT(a) "r"(a.plane[0][0]), "r"(a.plane[0][1]), "r"(a.plane[0][2]), "r"(a.plane[0][3])
-#define GDN_FIRST_32                                                                            \
+#define GDN_FIRST_32                                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
   "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define GDN_SECOND_32                                                                      \
+#define GDN_SECOND_32                                                                     \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define GDN_WGMMA(shape, operands, ...)                                                      \
-  if constexpr (std::is_same_v<P, Float16>) {                                                \
+#define GDN_WGMMA(shape, operands, ...)                                                           \
+  if constexpr (std::is_same_v<P, Float16>) {                                                     \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);   \
-  } else {                                                                                   \
+  } else {                                                                                        \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
   }
 
@@ -153,21 +153,22 @@ template <bool kAdd, bool kTransposed, class P, int N>
 __device__ __forceinline__ void wgmma(Block (&d)[N], const Left<P>& a, uint64_t b) {
   if constexpr (N == 4) {
     GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;",
-              GDN_FOUR_BLOCKS(d, 0) : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{!kTransposed}))
+              GDN_FOUR_BLOCKS(d, 0)
+              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{!kTransposed}))
   } else {
     static_assert(N == 8);
     GDN_WGMMA("m64n128k16",
               "{" GDN_FIRST_32 ", " GDN_SECOND_32 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;",
-              GDN_FOUR_BLOCKS(d, 0), GDN_FOUR_BLOCKS(d, 4) : GDN_LEFT(a), "l"(b), "n"(int{kAdd}),
-              "n"(int{!kTransposed}))
+              GDN_FOUR_BLOCKS(d, 0), GDN_FOUR_BLOCKS(d, 4)
+              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{!kTransposed}))
   }
 }
 
 // d (64 x 64) = a b^T, plus d if kAdd, for 16 columns of a and b in shared memory.
 template <bool kAdd, class P>
 __device__ __forceinline__ void wgmma(Block (&d)[4], uint64_t a, uint64_t b) {
-  GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;",
-            GDN_FOUR_BLOCKS(d, 0) : "l"(a), "l"(b), "n"(int{kAdd}))
+  GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;", GDN_FOUR_BLOCKS(d, 0)
+            : "l"(a), "l"(b), "n"(int{kAdd}))
 }
 
 #undef GDN_WGMMA

@@ -26,7 +26,9 @@ class SummaryWork {
 
   template <class Preparer>
   __device__ __forceinline__ void prepare(const ForwardParams& params, Preparer& preparer) {
-    for_each_job([&](int piece, bool is_m) { preparer.run(tasks_.hold(pieces_.task(params, piece, is_m))); });
+    for_each_job([&](int piece, bool is_m) {
+      preparer.run(tasks_.hold(pieces_.task(params, piece, is_m)));
+    });
   }
 
   template <class Carrier>
@@ -45,7 +47,8 @@ class SummaryWork {
  private:
   template <class Function>
   __device__ __forceinline__ void for_each_job(Function run) const {
-    for (int job = blockIdx.x; job < 2 * pieces_.count(); job += gridDim.x) run(job / 2, job % 2 == 1);
+    for (int job = blockIdx.x; job < 2 * pieces_.count(); job += gridDim.x)
+      run(job / 2, job % 2 == 1);
   }
 
   Pieces pieces_;
@@ -62,17 +65,21 @@ class MainWork {
     const int index = threadIdx.x;
     const Workspace* plan = params.workspace;
     if (index < 2) {
-      cuts_[index] = plan != nullptr ? plan->cuts[team + index]
-                                     : Line(params.problem, params.teams)
-                                           .after(team + index, params.teams.count)
-                                           .at_end;
+      cuts_[index] =
+          plan != nullptr
+              ? plan->cuts[team + index]
+              : Line(params.problem, params.teams).after(team + index, params.teams.count).at_end;
     }
     const Window window = plan != nullptr ? plan->windows[blockIdx.x] : Window{};
     const bool folds = window.kind != Window::kReplayed;
     if (folds) cudaGridDependencySynchronize();
-    if (index == 0) {
-      folds_ = folds ? plan->folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
-      first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
+    if (index < kWarpSize) {
+      const Folds needed = folds ? without_erased(*plan, plan->folds[blockIdx.x])
+                                 : Folds{0, 0, window.first_chunk == 0};
+      if (index == 0) {
+        folds_ = needed;
+        first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
+      }
     }
     __syncthreads();
   }
@@ -107,13 +114,29 @@ class MainWork {
   }
 
  private:
+  // Writes erase a state as decay does. The Frobenius norms of the last maps bound what they leave,
+  // and once that is negligible the summaries before them are not needed. One warp calls this.
+  __device__ __forceinline__ static Folds without_erased(const Workspace& plan, const Folds& all) {
+    const int index = all.end - 1 - lane_id();
+    float squares = INFINITY;
+    if (index >= all.first) {
+      squares = 0;
+#pragma unroll
+      for (const float part : plan.summaries[index].squares) squares += part;
+    }
+    const float bound = warp_running_sum(__log2f(squares) / 2);
+    const unsigned erased = __ballot_sync(kAllLanes, bound <= kNegligible);
+    return erased == 0 ? all : Folds{all.end - __ffs(static_cast<int>(erased)), all.end, false};
+  }
+
   template <class Function>
   __device__ __forceinline__ void for_each_task(const ForwardParams& params, Function run) {
     for (int chain = cuts_[0].chain;; ++chain) {
       const bool is_first = chain == cuts_[0].chain;
       const bool is_last = chain == cuts_[1].chain;
       // One more task, with nothing to do, takes the last final state away.
-      const bool is_past = chain > cuts_[1].chain || (is_last && cuts_[1].chunk <= (is_first ? cuts_[0].chunk : 0));
+      const bool is_past =
+          chain > cuts_[1].chain || (is_last && cuts_[1].chunk <= (is_first ? cuts_[0].chunk : 0));
       Task task{};
       if (!is_past) {
         task = chain_task(params, chain, params.teams.size.divide(blockIdx.x).remainder);
@@ -128,10 +151,12 @@ class MainWork {
       }
       if (!is_first && params.problem.final_state.present()) {
         const Task& last = tasks_.held();
-        task.finished = {last.end_chunk * kChunk >= last.span.length, last.sequence, last.unit.head, last.unit.first_value};
+        task.finished = {last.end_chunk * kChunk >= last.span.length, last.sequence, last.unit.head,
+                         last.unit.first_value};
       }
       run(tasks_.hold(task));
-      if (chain > cuts_[1].chain || (chain == cuts_[1].chain && tasks_.held().end_chunk == 0)) return;
+      if (chain > cuts_[1].chain || (chain == cuts_[1].chain && tasks_.held().end_chunk == 0))
+        return;
     }
   }
 
@@ -180,8 +205,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.work.carry(params, carrier);
   } else {
     shrink_registers<kPreparerRegisters>();
-    Preparer<P, kKeyBlocks, Work::kOutputs> preparer(params, shared.stages, shared.gates, warp / kWarpgroupWarps % 2,
-                                     warp % kWarpgroupWarps);
+    Preparer<P, kKeyBlocks, Work::kOutputs> preparer(
+        params, shared.stages, shared.gates, warp / kWarpgroupWarps % 2, warp % kWarpgroupWarps);
     shared.work.prepare(params, preparer);
     wait_for_copies<0>();
   }
@@ -201,6 +226,7 @@ void start_padded(const ForwardParams& params, const Launch& launch) {
 
 template <class P>
 void start_recurrence(const ForwardParams& params, const Launch& launch) {
+  if (params.problem.key_dim <= kTileSide) return start_padded<P, kTileBlocks>(params, launch);
   start_padded<P, 2 * kTileBlocks>(params, launch);
 }
 

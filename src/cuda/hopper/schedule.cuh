@@ -19,9 +19,12 @@ inline constexpr int kUnitValues = 2 * kTileSide;
 inline constexpr int kMaxKeyDim = 2 * kTileSide;
 inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 
+// What leaves less than 2^this of a state has erased it, as far as float32 can tell.
+inline constexpr float kNegligible = -24.0F;
+
 // Costs, in chunks.
-inline constexpr int kChainCost = 2;       // loading and storing a state
-inline constexpr int kSplitCost = 14;      // planning, and finding the state at a cut
+inline constexpr int kChainCost = 2;   // loading and storing a state
+inline constexpr int kSplitCost = 14;  // planning, and finding the state at a cut
 inline constexpr int kShortestStretch = 4;
 inline constexpr int kLongestReplay = 8;  // a longer window is cheaper to summarise
 
@@ -80,7 +83,7 @@ class Line {
       return {last, last, length_};
     }
     const auto [each, spare] = divide(length_, parts);
-    const int offset = part * each + min(part, spare);
+    const int offset = part * each + divide(part * spare, parts).quotient;
     int sequence = 0;
     for (int beyond = p_.sequences; beyond - sequence > 1;) {
       const int middle = (sequence + beyond) / 2;
@@ -99,7 +102,8 @@ class Line {
     const int chunk = max(into_chain - kChainCost / 2, 0);
     const bool past_last = chunk > 0 && chunk * kChunk >= span_of(p_, sequence).length;
     const bool nearer_end = 2 * into_chain > width;
-    return {{chain + past_last, past_last ? 0 : chunk}, {chain + nearer_end, 0},
+    return {{chain + past_last, past_last ? 0 : chunk},
+            {chain + nearer_end, 0},
             offset - into_chain + (nearer_end ? width : 0)};
   }
 
@@ -140,6 +144,7 @@ struct Summary {
     float decay;
   };
   alignas(128) Scales scales;
+  float squares[kStateWarps];  // of the entries of decay I + M, for every 16 rows
 };
 
 // The summaries that lead to a block's cut.

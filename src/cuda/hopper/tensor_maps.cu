@@ -29,10 +29,12 @@ cuuint64_t stride_bytes(const View<4>& view, int axis) {
 }
 
 CUtensorMap encode(CUtensorMapDataType type, uintptr_t origin, const std::array<int, 5>& lengths,
-                   const std::array<cuuint64_t, 4>& strides, cuuint32_t box_width, cuuint32_t box_height) {
+                   const std::array<cuuint64_t, 4>& strides, cuuint32_t box_width,
+                   cuuint32_t box_height) {
   static const auto encode_tiled = [] {
     void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
           "finding the driver's tensor map encoder");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
@@ -41,12 +43,13 @@ CUtensorMap encode(CUtensorMapDataType type, uintptr_t origin, const std::array<
   const cuuint32_t box[5] = {box_width, box_height, 1, 1, 1};
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult result = encode_tiled(&map, type, 5, reinterpret_cast<void*>(origin), wide_lengths.data(),
-                                       strides.data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode_tiled(
+      &map, type, 5, reinterpret_cast<void*>(origin), wide_lengths.data(), strides.data(), box,
+      steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
-    throw Error(GDN_RUNTIME_ERROR, "encoding a tensor map failed with code " + std::to_string(result));
+    throw Error(GDN_RUNTIME_ERROR,
+                "encoding a tensor map failed with code " + std::to_string(result));
   }
   return map;
 }
@@ -71,7 +74,8 @@ bool tokens_suit_tma(const View<4>& view, const ForwardProblem& p, int heads) {
 
 CUtensorMap map_tokens(const View<4>& view, const ForwardProblem& p, int heads, int columns) {
   const cuuint64_t token = stride_bytes(view, 1);
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16, reinterpret_cast<uintptr_t>(view.data) - kChunk * token,
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                reinterpret_cast<uintptr_t>(view.data) - kChunk * token,
                 {columns, kChunk, heads, p.tokens + 1, p.batch},
                 {token, stride_bytes(view, 2), token, stride_bytes(view, 0)}, kTileSide, kChunk);
 }
@@ -84,10 +88,11 @@ bool states_suit_tma(const View<4>& view, const ForwardProblem& p, bool keys_inn
 
 CUtensorMap map_states(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
   const auto [oriented, outer, inner] = orient(view, p, keys_inner);
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT32, reinterpret_cast<uintptr_t>(view.data),
-                {inner, outer, p.value_heads, p.sequences, 1},
-                {stride_bytes(oriented, 2), stride_bytes(oriented, 1), stride_bytes(oriented, 0), 16},
-                kStateBoxWidth, kUnitValues);
+  return encode(
+      CU_TENSOR_MAP_DATA_TYPE_UINT32, reinterpret_cast<uintptr_t>(view.data),
+      {inner, outer, p.value_heads, p.sequences, 1},
+      {stride_bytes(oriented, 2), stride_bytes(oriented, 1), stride_bytes(oriented, 0), 16},
+      kStateBoxWidth, kUnitValues);
 }
 
 }  // namespace gdn::cuda::hopper

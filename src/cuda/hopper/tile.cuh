@@ -68,9 +68,7 @@ class Descriptor {
   __device__ __forceinline__ uint64_t at_block_column(int j) const {
     return at(j / kTileBlocks * sizeof(Tile) + j % kTileBlocks * 32);
   }
-  __device__ __forceinline__ uint64_t at_block_row(int i) const {
-    return at(i * kBlock * 128);
-  }
+  __device__ __forceinline__ uint64_t at_block_row(int i) const { return at(i * kBlock * 128); }
 
  private:
   __device__ __forceinline__ uint64_t at(uint32_t bytes) const {
@@ -85,8 +83,8 @@ class Descriptor {
 
 // d = a b^T, plus d if kAdd. b has 64 rows.
 template <bool kAdd, class P, int kSteps>
-__device__ __forceinline__ void start_times_transposed(Block (&d)[kTileBlocks], Left<P> (&a)[kSteps],
-                                                       const Tile* b) {
+__device__ __forceinline__ void start_times_transposed(Block (&d)[kTileBlocks],
+                                                       Left<P> (&a)[kSteps], const Tile* b) {
   const Descriptor matrix(b);
   wgmma<kAdd, true>(d, a[0], matrix.at_block_column(0));
 #pragma unroll
@@ -109,7 +107,8 @@ __device__ __forceinline__ void start_gram(Block (&d)[kTileBlocks], const Tile* 
   const Descriptor right(b);
   wgmma<false, P>(d, left.at_block_column(0), right.at_block_column(0));
 #pragma unroll
-  for (int j = 1; j < kSteps; ++j) wgmma<true, P>(d, left.at_block_column(j), right.at_block_column(j));
+  for (int j = 1; j < kSteps; ++j)
+    wgmma<true, P>(d, left.at_block_column(j), right.at_block_column(j));
 }
 
 // wgmma runs in the background, which the compiler does not know. These two pin the registers, so

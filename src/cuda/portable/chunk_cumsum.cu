@@ -6,7 +6,8 @@ namespace {
 
 constexpr int kWarps = 8;
 
-__global__ void __launch_bounds__(kWarps* kWarpSize) cumsum_kernel(const StageParams<CumsumProblem> p) {
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    cumsum_kernel(const StageParams<CumsumProblem> p) {
   const int number = blockIdx.x * kWarps + warp_id();
   if (number >= p.count()) return;
   const Chunk chunk(p, number);

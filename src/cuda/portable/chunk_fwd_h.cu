@@ -1,17 +1,16 @@
 // v_new = u - w h;   h = h exp(g_last) + k^T (v_new exp(g_last - g))
 //
 // The chunks of a head run one after another, so the time of one step sets the pace. A block takes
-// 16 value columns. Each element of w and k is then needed by one warp only, and goes from L2
-// straight to its registers. Two groups of four warps take turns, and each rounds and loads its
-// next operands during the other's turn:
+// 16 value columns. Each element of w and k is then needed by one warp only. Two groups of four
+// warps take turns, and each rounds and loads its next operands during the other's turn:
 //
 //   value warps   16 tokens each            v_new from h
 //   state warps   a quarter of h's rows     h from v_new
 //
 //   barrier        arrives       waits         guards
-//   kStateReady    state warps   value warps   shared.h and the decays are written, shared.v is read
-//   kValuesReady   value warps   state warps   shared.v is written, shared.h is read
-#include "cuda/portable/stage.cuh"
+//   kStateReady    state warps   value warps   shared.h and the decays are written, shared.v is
+//   read kValuesReady   value warps   state warps   shared.v is written, shared.h is read
+#include "cuda/portable/chunk_stream.cuh"
 
 namespace gdn::cuda::portable {
 namespace {
@@ -23,11 +22,16 @@ enum Barrier { kStateReady = 1, kValuesReady };
 
 using Params = StageParams<ChunkStateProblem>;
 
-template <int kKeyDim>
+template <class Element, int kKeyDim>
 struct Shared {
+  using Weights = ChunkStream<Element, kKeyDim, Parts::kRows>;
+  using Keys = ChunkStream<Element, kKeyDim, Parts::kColumns>;
+
+  typename Weights::Buffer w;
+  typename Keys::Buffer k;
   SharedTile<Split, kKeyDim, kBlock> h;  // -h, so that v_new is a plain sum; both axes interleaved
   SharedTile<Split, kChunk, kBlock> v;   // -v_new exp(g_last - g), columns interleaved
-  float decays[2][kChunk];  // -exp(g_last - g), for even and odd chunks
+  float decays[2][kChunk];               // -exp(g_last - g), for even and odd chunks
 };
 
 // One head's value columns [column, column + 16).
@@ -47,7 +51,8 @@ struct Slice {
   }
 
   template <class Element>
-  __device__ __forceinline__ GlobalMatrix<Element> of(const Params& p, const View<4>& view, int columns) const {
+  __device__ __forceinline__ GlobalMatrix<Element> of(const Params& p, const View<4>& view,
+                                                      int columns) const {
     return {view, view.offset(batch, 0, head), p.shape.tokens, columns};
   }
 };
@@ -75,26 +80,25 @@ constexpr bool kLoadsAhead = kKeyDim <= (std::is_same_v<Element, AnyLayout> ? 64
 
 template <class Element, int kKeyDim>
 __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
-                                           Shared<kKeyDim>& shared, int row) {
+                                           Shared<Element, kKeyDim>& shared, int warp) {
+  const int row = warp * kBlock;
   constexpr int kKeyBlocks = kKeyDim / kBlock;
   const int chunks = p.chunks.value();
   // Each of these moves on by a chunk when it is used. The first chunk meets a zero state, and so
   // needs no w. Rows past the end hold stale values, but nothing that they reach is stored.
   auto u = at_lane(slice.of<Element>(p, p.u, p.shape.value_dim).from(row, slice.column));
-  auto w = at_lane(slice.of<Element>(p, p.w, p.shape.key_dim).from(kChunk + row));
+  typename Shared<Element, kKeyDim>::Weights w(
+      slice.of<Element>(p, p.w, p.shape.key_dim).from(kChunk), shared.w, warp);
   auto v_new = at_lane(slice.of<Element>(p, p.v_new, p.shape.value_dim).from(row, slice.column));
 
-  BlocksInFlight<Element, 1, kKeyBlocks> next_w;
   BlocksInFlight<Element, 1, 1> next_u;
-  const auto load_w = [&] {
-    next_w.load(w);
-    w = w.from(kChunk);
-  };
   const auto load_u = [&] {
     next_u.load(u);
     u = u.from(kChunk);
   };
-  const auto decays_of = [&](int chunk) { return AlongRows<float>(shared.decays[chunk % 2] + row); };
+  const auto decays_of = [&](int chunk) {
+    return AlongRows<float>(shared.decays[chunk % 2] + row);
+  };
   const auto hand_over = [&](int chunk, const Block& values, const AlongRows<float>& decays) {
     shared.v.store(row, 0, scaled_rows(values, decays));
     if (chunk + 1 < chunks) barrier_arrive(kValuesReady, kThreads);
@@ -104,18 +108,19 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
 
   load_u();
   if (chunks == 1) return store_block(v_new, 0, next_u.block(u, 0, 0));
-  load_w();
+  w.start();
   barrier_sync(kStateReady, kThreads);
   hand_over(0, next_u.block(u, 0, 0), decays_of(0));
   load_u();
 
   for (int chunk = 1; chunk < chunks; ++chunk) {
     Left<Split> weights[kKeyBlocks];
+    w.arrive();
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) weights[j] = to_left<Split>(next_w.block(w, 0, j));
+    for (int j = 0; j < kKeyBlocks; ++j) weights[j] = w.row_block(j);
     PartialSums sums{next_u.block(u, 0, 0)};
     pin(weights);
-    if constexpr (kLoadsAhead<Element, kKeyDim>) load_w();
+    if constexpr (kLoadsAhead<Element, kKeyDim>) w.start();
     load_u();
 
     barrier_sync(kStateReady, kThreads);
@@ -123,21 +128,22 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) sums.add(weights[j], shared.h.right(j * kBlock, 0));
     hand_over(chunk, sums.total(), decays);
-    if constexpr (!kLoadsAhead<Element, kKeyDim>) load_w();
+    if constexpr (!kLoadsAhead<Element, kKeyDim>) w.start();
   }
 }
 
 // The state warps' side jobs, with two threads for each token: the decays, a chunk ahead, and
-// filling L2, several chunks ahead. The slices of a head read the same w and k, so each fetches only
-// its own 16 columns of them; any columns left over arrive on demand.
+// filling L2, several chunks ahead. The slices of a head read the same w and k, so each fetches
+// only its own 16 columns of them; any columns left over arrive on demand.
 template <class Element>
 class Lookahead {
  public:
   __device__ __forceinline__ Lookahead(const Params& p, const Slice& slice)
       : p_(p),
-        g_({View<3>{p.g.data, p.g.dtype, {0, p.g.stride[1], 0}}, p.g.offset(slice.batch, 0, slice.head),
-            p.shape.tokens, 1}),
-        keys_(slice.of<Element>(p, is_second() ? p.w : p.k, p.shape.key_dim).from(kChunk + token(), slice.column)),
+        g_({View<3>{p.g.data, p.g.dtype, {0, p.g.stride[1], 0}},
+            p.g.offset(slice.batch, 0, slice.head), p.shape.tokens, 1}),
+        keys_(slice.of<Element>(p, is_second() ? p.w : p.k, p.shape.key_dim)
+                  .from(kChunk + token(), slice.column)),
         u_(slice.of<Element>(p, p.u, p.shape.value_dim).from(kChunk + token(), slice.column)) {
     load_gates();
 #pragma unroll 1
@@ -155,7 +161,9 @@ class Lookahead {
 
  private:
   __device__ __forceinline__ static int token() { return threadIdx.x % kChunk; }
-  __device__ __forceinline__ static bool is_second() { return threadIdx.x % kGroupThreads >= kChunk; }
+  __device__ __forceinline__ static bool is_second() {
+    return threadIdx.x % kGroupThreads >= kChunk;
+  }
 
   __device__ __forceinline__ void load_gates() {
     bits_ = g_.load_bits(token(), 0);
@@ -165,7 +173,8 @@ class Lookahead {
 
   __device__ __forceinline__ void prefetch(int chunks_after_g) {
     keys_.prefetch(0, 0);
-    const char* other = is_second() ? g_.address(chunks_after_g * kChunk + token(), 0) : u_.address(0, 0);
+    const char* other =
+        is_second() ? g_.address(chunks_after_g * kChunk + token(), 0) : u_.address(0, 0);
     if (u_.holds(0, 0)) prefetch_to_l2(other);
     keys_ = keys_.from(kChunk);
     u_ = u_.from(kChunk);
@@ -181,7 +190,7 @@ class Lookahead {
 
 template <class Element, int kKeyDim>
 __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
-                                           Shared<kKeyDim>& shared, int warp) {
+                                           Shared<Element, kKeyDim>& shared, int warp) {
   constexpr int kOwned = kKeyDim / kBlock / kChunkBlocks;
   const int chunks = p.chunks.value();
   const int row = warp * kOwned * kBlock;
@@ -202,31 +211,27 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
   store_state();
   if (chunks == 1) return;
 
-  auto k = at_lane(slice.of<Element>(p, p.k, p.shape.key_dim).from(0, row));
-  BlocksInFlight<Element, kChunkBlocks, kOwned> next_k;
-  // The state after the last chunk is no output, so only whole chunks of keys are read.
-  const auto load_k = [&](int chunk) {
-    if (chunk + 1 >= chunks) return;
-    next_k.load(k.first_rows(kChunk));
-    k = k.from(kChunk);
-  };
-  load_k(0);
+  // The state after the last chunk is no output, so that chunk's keys are not read.
+  typename Shared<Element, kKeyDim>::Keys k(
+      slice.of<Element>(p, p.k, p.shape.key_dim).first_rows((chunks - 1) * kChunk), shared.k, warp);
+  k.start();
   Lookahead<Element> lookahead(p, slice);
   float decay = lookahead.next_chunk(shared.decays[0]);
   barrier_arrive(kStateReady, kThreads);
 
   for (int chunk = 0; chunk + 1 < chunks; ++chunk) {
     Left<Split> keys[kOwned][kChunkBlocks];
+    k.arrive();
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) {
 #pragma unroll
-      for (int j = 0; j < kChunkBlocks; ++j) keys[m][j] = transposed_left(to_left<Split>(next_k.block(k, j, m)));
+      for (int j = 0; j < kChunkBlocks; ++j) keys[m][j] = k.column_block(m, j);
     }
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) state[m] = scaled(state[m], decay);
     pin(keys);
+    if constexpr (kLoadsAhead<Element, kKeyDim>) k.start();
     decay = lookahead.next_chunk(shared.decays[(chunk + 1) % 2]);
-    if constexpr (kLoadsAhead<Element, kKeyDim>) load_k(chunk + 1);
 
     barrier_sync(kValuesReady, kThreads);
     Right<Split> values[kChunkBlocks];
@@ -242,26 +247,29 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
     }
     barrier_arrive(kStateReady, kThreads);
     store_state();
-    if constexpr (!kLoadsAhead<Element, kKeyDim>) load_k(chunk + 1);
+    if constexpr (!kLoadsAhead<Element, kKeyDim>) k.start();
   }
 }
 
 template <class Element, int kKeyDim>
-__global__ void __launch_bounds__(kThreads, 1) chunk_state_kernel(const __grid_constant__ Params p) {
-  auto& shared = shared_storage<Shared<kKeyDim>>();
+__global__ void __launch_bounds__(kThreads, 1)
+    chunk_state_kernel(const __grid_constant__ Params p) {
+  auto& shared = shared_storage<Shared<Element, kKeyDim>>();
   const Slice slice(p);
   const int warp = warp_id();
   if (warp < kChunkBlocks) {
-    value_warp<Element, kKeyDim>(p, slice, shared, warp * kBlock);
+    value_warp<Element, kKeyDim>(p, slice, shared, warp);
   } else {
     state_warp<Element, kKeyDim>(p, slice, shared, warp - kChunkBlocks);
   }
+  wait_for_copies<0>();
 }
 
 template <class Element, int kKeyDim>
 void start_padded(const ChunkStateProblem& p, const Launch& launch) {
   const Params params(p, ceil_div(p.shape.value_dim, kBlock));
-  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), kThreads, sizeof(Shared<kKeyDim>)};
+  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), kThreads,
+                  sizeof(Shared<Element, kKeyDim>)};
   start<chunk_state_kernel<Element, kKeyDim>>(grid, launch, params);
 }
 
@@ -271,10 +279,10 @@ void run(const ChunkStateProblem& p, const Launch& launch) {
   const DType dtype = p.k.dtype;
   const int keys = p.shape.key_dim;
   const int values = p.shape.value_dim;
-  const bool vectorizable = is_vectorizable(p.k, dtype, keys) && is_vectorizable(p.w, dtype, keys) &&
-                            is_vectorizable(p.u, dtype, values) &&
-                            is_vectorizable(p.v_new, dtype, values) &&
-                            is_vectorizable(p.h, dtype, values);
+  const bool vectorizable =
+      is_vectorizable(p.k, dtype, keys) && is_vectorizable(p.w, dtype, keys) &&
+      is_vectorizable(p.u, dtype, values) && is_vectorizable(p.v_new, dtype, values) &&
+      is_vectorizable(p.h, dtype, values);
   with_element(vectorizable, dtype, [&]<class Element>(Element) {
     if (keys <= 64) return start_padded<Element, 64>(p, launch);
     if (keys <= 128) return start_padded<Element, 128>(p, launch);

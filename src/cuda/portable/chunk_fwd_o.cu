@@ -61,9 +61,9 @@ __device__ __forceinline__ void score_warp(const ChunkOutputProblem& p, const Ch
     if (j > warp) break;
     const AlongColumns<float> g_key(shared.g + j * kBlock);
     shared.scores.store(row, j * kBlock, make_block([&](int i) {
-      const float decay = fast_exp2(kLog2E * (g_query[i] - g_key[i]));
-      return j < warp || !above_diagonal(i) ? scores[j].x[i] * decay : 0.0F;
-    }));
+                          const float decay = fast_exp2(kLog2E * (g_query[i] - g_key[i]));
+                          return j < warp || !above_diagonal(i) ? scores[j].x[i] * decay : 0.0F;
+                        }));
   }
   meet();
 }
@@ -73,8 +73,9 @@ __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const C
                                             Shared& shared, int warp) {
   const int key_dim = p.shape.key_dim;
   const int column = chunk.tile * kValueTile + warp * kBlock;
-  const auto h = GlobalMatrix<Element>(p.h, p.h.offset(chunk.batch, chunk.index, chunk.head), key_dim,
-                                       p.shape.value_dim).from(0, column);
+  const auto h = GlobalMatrix<Element>(p.h, p.h.offset(chunk.batch, chunk.index, chunk.head),
+                                       key_dim, p.shape.value_dim)
+                     .from(0, column);
   const auto v_new = chunk.of<Element>(p.v_new, p.shape.value_dim).from(0, column);
   BlocksInFlight<Element, kChunkBlocks, 1> strip;
   Right<Split> operands[kChunkBlocks];
@@ -85,7 +86,8 @@ __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const C
   };
   const auto round_strip = [&](const GlobalMatrix<Element>& source) {
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) operands[j] = to_right(to_left<Split>(strip.block(source, j, 0)));
+    for (int j = 0; j < kChunkBlocks; ++j)
+      operands[j] = to_right(to_left<Split>(strip.block(source, j, 0)));
   };
 
   load_strip(h);
@@ -103,7 +105,8 @@ __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const C
   }
 
 #pragma unroll
-  for (int i = 0; i < kChunkBlocks; ++i) sums[i] = scaled_rows(sums[i], AlongRows<float>(shared.decay + i * kBlock));
+  for (int i = 0; i < kChunkBlocks; ++i)
+    sums[i] = scaled_rows(sums[i], AlongRows<float>(shared.decay + i * kBlock));
   const auto o = at_lane(chunk.of<Element>(p.o, p.shape.value_dim).from(0, column));
   round_strip(v_new);
   meet();
@@ -133,13 +136,15 @@ void run(const ChunkOutputProblem& p, const Launch& launch) {
   const DType dtype = p.k.dtype;
   const int keys = p.shape.key_dim;
   const int values = p.shape.value_dim;
-  const bool vectorizable = is_vectorizable(p.q, dtype, keys) && is_vectorizable(p.k, dtype, keys) &&
-                            is_vectorizable(p.v_new, dtype, values) &&
-                            is_vectorizable(p.h, dtype, values) && is_vectorizable(p.o, dtype, values);
+  const bool vectorizable =
+      is_vectorizable(p.q, dtype, keys) && is_vectorizable(p.k, dtype, keys) &&
+      is_vectorizable(p.v_new, dtype, values) && is_vectorizable(p.h, dtype, values) &&
+      is_vectorizable(p.o, dtype, values);
   const StageParams params(p, ceil_div(values, kValueTile));
   const Grid grid{params.count(), kThreads, sizeof(Shared)};
-  with_element(vectorizable, dtype,
-               [&]<class Element>(Element) { start<chunk_output_kernel<Element>>(grid, launch, params); });
+  with_element(vectorizable, dtype, [&]<class Element>(Element) {
+    start<chunk_output_kernel<Element>>(grid, launch, params);
+  });
 }
 
 }  // namespace gdn::cuda::portable

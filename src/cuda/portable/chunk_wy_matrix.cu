@@ -75,8 +75,9 @@ __global__ void __launch_bounds__(kThreads) wy_matrix_kernel(const StageParams<W
 void run(const WyMatrixProblem& p, const Launch& launch) {
   const StageParams params(p, 1);
   const Grid grid{params.count(), kThreads, sizeof(Shared)};
-  with_element(is_vectorizable(p.k, p.k.dtype, p.shape.key_dim), p.k.dtype,
-               [&]<class Element>(Element) { start<wy_matrix_kernel<Element>>(grid, launch, params); });
+  with_element(
+      is_vectorizable(p.k, p.k.dtype, p.shape.key_dim), p.k.dtype,
+      [&]<class Element>(Element) { start<wy_matrix_kernel<Element>>(grid, launch, params); });
 }
 
 }  // namespace gdn::cuda::portable

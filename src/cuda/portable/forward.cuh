@@ -119,8 +119,8 @@ class Forward {
       for (int down = 0; down < kTokens; down += 4) {
 #pragma unroll
         for (int across = 0; across < kColumns; across += 64) {
-          copy_async(target + down * sizeof(tile.plane[0][0]) + 2 * across, mine.address(down, across),
-                     mine.holds(down, across));
+          copy_async(target + down * sizeof(tile.plane[0][0]) + 2 * across,
+                     mine.address(down, across), mine.holds(down, across) ? 16 : 0);
         }
       }
     } else {
@@ -143,7 +143,8 @@ class Forward {
   template <class Stored>
   __device__ __forceinline__ void loader_warp(bool takes_gates) const {
     const auto rows_of = [&](const View<4>& view, int head, int columns) {
-      return GlobalMatrix<Stored>(view, view.offset(span_.batch, span_.begin, head), span_.length, columns);
+      return GlobalMatrix<Stored>(view, view.offset(span_.batch, span_.begin, head), span_.length,
+                                  columns);
     };
     auto keys = rows_of(takes_gates ? p_.q : p_.k, p_.key_head_of(head_), p_.key_dim);
     auto values = rows_of(p_.v, head_, p_.value_dim).from(0, first_value_);
@@ -190,8 +191,8 @@ class Forward {
 
   // Block (i, j) of a product, times G and a factor for each row. Entries above the diagonal are
   // left for the caller to drop.
-  __device__ __forceinline__ static Block decayed(const Block& product, const Inputs& in, int i, int j,
-                                                  const AlongRows<float>& factor) {
+  __device__ __forceinline__ static Block decayed(const Block& product, const Inputs& in, int i,
+                                                  int j, const AlongRows<float>& factor) {
     const AlongRows<GateSum> later(in.gate_sum + i * kBlock);
     const AlongColumns<GateSum> earlier(in.gate_sum + j * kBlock);
     return make_block([&](int e) {
@@ -222,7 +223,8 @@ class Forward {
     multiply_rows<1>(gram, in.k, in.k);
 #pragma unroll
     for (int i = 0; i < kTokenBlocks; ++i) {
-      const auto norm = p_.normalize_qk ? norm_factors(diagonal_of(gram[i][i])) : AlongRows(1.F, 1.F);
+      const auto norm =
+          p_.normalize_qk ? norm_factors(diagonal_of(gram[i][i])) : AlongRows(1.F, 1.F);
       norm.store(out.key_norm + i * kBlock);
     }
     __syncwarp();
@@ -236,7 +238,8 @@ class Forward {
     using Q = InversePrecision<P>;
     Block inverse[kTokenBlocks][kTokenBlocks];
 #pragma unroll
-    for (int i = 0; i < kTokenBlocks; ++i) inverse[i][i] = invert_unit_lower<Q>(negated_lower(i, i));
+    for (int i = 0; i < kTokenBlocks; ++i)
+      inverse[i][i] = invert_unit_lower<Q>(negated_lower(i, i));
     if constexpr (kTokenBlocks == 2) {
       const Block partial =
           multiply(to_left<Q>(inverse[1][1]), to_right(to_left<Q>(negated_lower(1, 0))));
@@ -264,7 +267,8 @@ class Forward {
     multiply_rows<1>(scores, in.q, in.k);
 #pragma unroll
     for (int i = 0; i < kTokenBlocks; ++i) {
-      const auto norm = p_.normalize_qk ? norm_factors(diagonal_of(squares[i][i])) : AlongRows(1.F, 1.F);
+      const auto norm =
+          p_.normalize_qk ? norm_factors(diagonal_of(squares[i][i])) : AlongRows(1.F, 1.F);
       const AlongRows<float> factor(p_.scale * norm.at[0], p_.scale * norm.at[1]);
       factor.store(out.query + i * kBlock);
 #pragma unroll
@@ -277,15 +281,18 @@ class Forward {
     if (const int token = lane_id(); token < kTokens) {
       const float from_start = fast_exp2(static_cast<float>(in.gate_sum[token]));
       out.query[token] *= from_start;
-      out.write[token] = fast_exp2(static_cast<float>(in.gate_sum[kTokens - 1] - in.gate_sum[token]));
+      out.write[token] =
+          fast_exp2(static_cast<float>(in.gate_sum[kTokens - 1] - in.gate_sum[token]));
       if (token == kTokens - 1) out.decay = from_start;
     }
   }
 
   // The transposed state, from this lane's first element.
-  __device__ __forceinline__ GlobalMatrix<AnyLayout> rows_of_state(const View<4>& states, int first_value) const {
+  __device__ __forceinline__ GlobalMatrix<AnyLayout> rows_of_state(const View<4>& states,
+                                                                   int first_value) const {
     const View<3> transpose{states.data, states.dtype, {0, states.stride[3], states.stride[2]}};
-    return GlobalMatrix<AnyLayout>(transpose, states.offset(sequence_, head_), p_.value_dim, p_.key_dim)
+    return GlobalMatrix<AnyLayout>(transpose, states.offset(sequence_, head_), p_.value_dim,
+                                   p_.key_dim)
         .from(first_value + row_of(0), column_of(0));
   }
 
@@ -304,7 +311,8 @@ class Forward {
       }
 #pragma unroll
       for (int j = 0; j < kKeyBlocks; ++j) {
-        state.z[j] = make_block([&](int e) { return widen(__float_as_uint(state.z[j].x[e]), p_.initial_state.dtype); });
+        state.z[j] = make_block(
+            [&](int e) { return widen(__float_as_uint(state.z[j].x[e]), p_.initial_state.dtype); });
       }
     }
     if constexpr (kStages > 2) end_step();
@@ -378,7 +386,8 @@ class Forward {
   }
 
   // Stores a chunk of O^T.
-  __device__ __forceinline__ void store_output(const Block (&output)[kTokenBlocks], int token, int value) const {
+  __device__ __forceinline__ void store_output(const Block (&output)[kTokenBlocks], int token,
+                                               int value) const {
     const int64_t origin = p_.o.offset(span_.batch, span_.begin + token, head_, value);
     const int rows = span_.length - token;
     if (!params_.vectorizable) {
@@ -386,7 +395,8 @@ class Forward {
     } else if constexpr (kSplit) {
       store_elements(output, GlobalMatrix<float>(p_.o, origin, rows, p_.value_dim - value));
     } else {
-      const auto o = GlobalMatrix<Element>(p_.o, origin, rows, p_.value_dim - value).from(row_of(0), column_of(0));
+      const auto o = GlobalMatrix<Element>(p_.o, origin, rows, p_.value_dim - value)
+                         .from(row_of(0), column_of(0));
 #pragma unroll
       for (int j = 0; j < kTokenBlocks; ++j) {
         const Right<P> pairs = to_right(to_left<P>(output[j]));
@@ -434,8 +444,8 @@ void start_forward(const ForwardParams& params, const Launch& launch) {
     // Without a sequence there are still padding rows to zero.
     const int64_t blocks = int64_t{std::max(p.sequences, 1)} * p.value_heads *
                            ceil_div(p.value_dim, Kernel::kValueTile);
-    start<forward_kernel<Kernel>>({blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, launch,
-                                  params);
+    start<forward_kernel<Kernel>>({blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)},
+                                  launch, params);
   };
   if (p.key_dim <= 64) return start_padded(std::integral_constant<int, 64>{});
   if (p.key_dim <= 128) return start_padded(std::integral_constant<int, 128>{});

@@ -66,7 +66,6 @@ class GlobalMatrix {
     return rest;
   }
 
-  // For a matrix known to have that many; the checks of constant rows then vanish.
   __device__ __forceinline__ GlobalMatrix first_rows(int rows) const {
     GlobalMatrix top = *this;
     top.rows_ = rows;
@@ -74,15 +73,19 @@ class GlobalMatrix {
   }
 
   // Moves to another matrix of the same shape.
-  __device__ __forceinline__ void shift_by(int64_t elements) { data_ += elements * element_bytes(); }
+  __device__ __forceinline__ void shift_by(int64_t elements) {
+    data_ += elements * element_bytes();
+  }
 
   __device__ __forceinline__ bool holds(int row, int column) const {
     return (row < rows_) & (column < columns_);
   }
 
   __device__ __forceinline__ char* address(int row, int column) const {
-    if constexpr (kAny) return data_ + row * row_bytes_ + column * column_bytes_;
-    else return stepped(data_, row, row_bytes_) + column * column_bytes_;
+    if constexpr (kAny)
+      return data_ + row * row_bytes_ + column * column_bytes_;
+    else
+      return stepped(data_, row, row_bytes_) + column * column_bytes_;
   }
 
   __device__ __forceinline__ uint32_t load_bits(int row, int column) const {

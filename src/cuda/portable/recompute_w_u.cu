@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
   if (chunk.tokens % kVector != 0) {
     // The last vector of each row reached into columns of A that belong to no token.
     __syncthreads();
-    for (int past = chunk.tokens; past % kVector != 0; ++past) shared.a.plane[for_keys][token][past] = 0;
+    for (int past = chunk.tokens; past % kVector != 0; ++past)
+      shared.a.plane[for_keys][token][past] = 0;
   }
   __syncthreads();
 
@@ -57,7 +58,8 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
   Block sums[kChunkBlocks] = {};
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
-    const Block weighted = scaled_rows(inputs.block(input, j, 0), AlongRows<float>(factors + j * kBlock));
+    const Block weighted =
+        scaled_rows(inputs.block(input, j, 0), AlongRows<float>(factors + j * kBlock));
     add_column_times(sums, shared.a, j, to_right(to_left<Split>(weighted)));
   }
   // Leaving only now also keeps ptxas from finishing the blocks one by one for the stores' sake.
@@ -71,10 +73,11 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
 
 void run(const RecomputeWuProblem& p, const Launch& launch) {
   const DType dtype = p.k.dtype;
-  const bool vectorizable =
-      is_vectorizable(p.k, dtype, p.shape.key_dim) && is_vectorizable(p.w, dtype, p.shape.key_dim) &&
-      is_vectorizable(p.v, dtype, p.shape.value_dim) &&
-      is_vectorizable(p.u, dtype, p.shape.value_dim) && is_vectorizable(p.a, DType::kFloat32, kChunk);
+  const bool vectorizable = is_vectorizable(p.k, dtype, p.shape.key_dim) &&
+                            is_vectorizable(p.w, dtype, p.shape.key_dim) &&
+                            is_vectorizable(p.v, dtype, p.shape.value_dim) &&
+                            is_vectorizable(p.u, dtype, p.shape.value_dim) &&
+                            is_vectorizable(p.a, DType::kFloat32, kChunk);
   const int strips = ceil_div(p.shape.key_dim, kBlock) + ceil_div(p.shape.value_dim, kBlock);
   const StageParams params(p, ceil_div(strips, kWarps));
   const Grid grid{params.count(), kThreads, sizeof(Shared)};

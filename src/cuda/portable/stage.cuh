@@ -14,8 +14,8 @@ namespace gdn::cuda::portable {
 
 inline constexpr int kChunkBlocks = kChunk / kBlock;
 
-// A stage's problem, and how its blocks are numbered: tiles of columns count fastest, then heads, so
-// that blocks which run together read neighbouring memory.
+// A stage's problem, and how its blocks are numbered: tiles of columns count fastest, then heads,
+// so that blocks which run together read neighbouring memory.
 template <class Problem>
 struct StageParams : Problem {
   Divisor tiles, heads, chunks;
@@ -111,14 +111,17 @@ template <class Element>
 __device__ __forceinline__ void store_block(const GlobalMatrix<Element>& target, int row,
                                             const Block& block, int rows_apart = 8) {
   target.store(row, 0, Floats<kVector>{{block.x[0], block.x[4], block.x[1], block.x[5]}});
-  target.store(row + rows_apart, 0, Floats<kVector>{{block.x[2], block.x[6], block.x[3], block.x[7]}});
+  target.store(row + rows_apart, 0,
+               Floats<kVector>{{block.x[2], block.x[6], block.x[3], block.x[7]}});
 }
 
 // sums[i] += left[i] right[i] for i from `first` on, where one of the two is the same for every i.
 // Going plane by plane keeps the instructions that wait for each other apart.
 template <int kLefts, int kRights>
-__device__ __forceinline__ void multiply_add_each(Block (&sums)[kChunkBlocks], const Left<Split> (&left)[kLefts],
-                                                  const Right<Split> (&right)[kRights], int first = 0) {
+__device__ __forceinline__ void multiply_add_each(Block (&sums)[kChunkBlocks],
+                                                  const Left<Split> (&left)[kLefts],
+                                                  const Right<Split> (&right)[kRights],
+                                                  int first = 0) {
   keep_loads_above();
 #pragma unroll
   for (int part = 2; part >= 0; --part) {
@@ -132,8 +135,8 @@ __device__ __forceinline__ void multiply_add_each(Block (&sums)[kChunkBlocks], c
 using ChunkTile = SharedTile<Split, kChunk, kChunk>;
 
 // sums (64 x 16) += block column j of `a`, from block row `first` down, times b.
-__device__ __forceinline__ void add_column_times(Block (&sums)[kChunkBlocks], const ChunkTile& a, int j,
-                                                 const Right<Split>& b, int first = 0) {
+__device__ __forceinline__ void add_column_times(Block (&sums)[kChunkBlocks], const ChunkTile& a,
+                                                 int j, const Right<Split>& b, int first = 0) {
   Left<Split> left[kChunkBlocks];
 #pragma unroll
   for (int i = first; i < kChunkBlocks; ++i) left[i] = a.left(i * kBlock, j * kBlock);
@@ -141,7 +144,8 @@ __device__ __forceinline__ void add_column_times(Block (&sums)[kChunkBlocks], co
 }
 
 // sums (16 x 64) += the 16 rows of `a` from `row` on, times the transpose of `b`.
-__device__ __forceinline__ void add_rows_times_transposed(Block (&sums)[kChunkBlocks], const ChunkTile& a, int row,
+__device__ __forceinline__ void add_rows_times_transposed(Block (&sums)[kChunkBlocks],
+                                                          const ChunkTile& a, int row,
                                                           const ChunkTile& b) {
 #pragma unroll
   for (int column = 0; column < kChunk; column += kBlock) {
