@@ -9,9 +9,11 @@ constexpr int kPrintedFailures = 2;
 
 bool hopper_must_accept(const ForwardCase& given) {
   const auto& formats = given.formats;
+  const int64_t key_dim = given.k.shape[3];
   return formats.q.dtype != GDN_FLOAT32 && formats.k.dtype == formats.q.dtype &&
-         formats.v.dtype == formats.q.dtype && given.k.shape[3] == 128 && given.v.shape[3] == 128 &&
-         formats.o == Layout::kDense;
+         formats.v.dtype == formats.q.dtype && key_dim <= 128 && key_dim % 4 == 0 &&
+         given.v.shape[3] % 8 == 0 && formats.o == Layout::kDense &&
+         formats.final_state == Layout::kDense;
 }
 
 }  // namespace

@@ -27,6 +27,10 @@ int compute_capability(int device) {
 
 int multiprocessors(int device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
 
+size_t shared_memory_limit(int device) {
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+}
+
 // Setting the device even when it is current binds its context to a thread that has none yet.
 DeviceGuard::DeviceGuard(int device) : device_(device) {
   check(cudaGetDevice(&previous_), "finding a CUDA device");

@@ -16,6 +16,7 @@ void check(cudaError_t status, const char* action);
 // 10 x major + minor.
 int compute_capability(int device);
 int multiprocessors(int device);
+size_t shared_memory_limit(int device);  // for one block
 
 // Whether every row of a view starts on a multiple of `bytes` and is contiguous.
 template <int Rank>

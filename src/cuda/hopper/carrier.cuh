@@ -178,14 +178,6 @@ class Carrier {
 
   // Stores the state as a summary's M or N. `decay` is the product of the chunks' decays.
   __device__ __forceinline__ void store_summary(Summary& summary, bool is_m, float decay) {
-    if (is_m) {
-      float squares = 0;
-#pragma unroll
-      for (int i = 0; i < 8 * kKeyBlocks; ++i)
-        squares += state_.z[i / 8].x[i % 8] * state_.z[i / 8].x[i % 8];
-      squares = warp_running_sum(squares) * state_.unscale() * state_.unscale();
-      if (lane_id() == kWarpSize - 1) summary.squares[warp_] = squares;
-    }
     if (is_m) add_to_diagonal(-decay * state_.scale());
     const float scale = magnitude();
     // Runs without outputs have no queries, so their tiles can put the rows in order.
@@ -241,7 +233,7 @@ class Carrier {
   }
 
   __device__ __forceinline__ void leave(Stage& stage) {
-    arrive_as_warp(stage.done);
+    stage.done.arrive();
     cursor_.advance();
   }
 

@@ -58,6 +58,7 @@ class GateWarp {
     mine(stage.write) = {fast_exp2(last - sums.x), fast_exp2(last - sums.y)};
     mine(stage.to_block_end) = {fast_exp2(block_end - sums.x), fast_exp2(block_end - sums.y)};
     if (lane_id() == 0) stage.decay = fast_exp2(last);
+    __syncwarp();
   }
 
  private:

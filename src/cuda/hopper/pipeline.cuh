@@ -74,7 +74,7 @@ struct alignas(1024) Stage {
   Summary::Scales scales;
   float decay;  // exp(c_last)
 
-  Outgoing outgoing;
+  alignas(16) Outgoing outgoing;
   Coordinates destination;
 
   Barrier loaded, t_ready, p_ready, done;
@@ -160,10 +160,5 @@ class Cursor {
   int index_ = 0;
   uint32_t parity_ = 0;
 };
-
-__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (lane_id() == 0) barrier.arrive();
-}
 
 }  // namespace gdn::cuda::hopper

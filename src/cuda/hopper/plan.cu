@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kChunksAtOnce = kThreads / kChunk;
+constexpr float kNegligible = -24.0F;  // base 2
 
 struct Shared {
   Line::Point points[kMaxBlocks + 1];

@@ -109,16 +109,16 @@ class Preparer {
 
   // The arrivals of a step that has nothing to compute.
   __device__ __forceinline__ void pass_on(Stage& stage) const {
-    if (warp_ == kGateWarp) arrive_as_warp(stage.loaded);
-    arrive_as_warp(stage.t_ready);
-    arrive_as_warp(stage.p_ready);
+    if (warp_ == kGateWarp) stage.loaded.arrive();
+    stage.t_ready.arrive();
+    stage.p_ready.arrive();
   }
 
   __device__ __forceinline__ void prepare(Stage& stage, const Task& task, int chunk) const {
     copier_.load_keys(stage, task, chunk);
     if (warp_ == kGateWarp) {
       gates_.fill(stage);
-      arrive_as_warp(stage.loaded);
+      stage.loaded.arrive();
     }
     stage.loaded.wait(cursor_.parity());
 
@@ -132,7 +132,7 @@ class Preparer {
     with_row(
         [&]<int kRow>(std::integral_constant<int, kRow>) { invert_row<kRow>(stage, gram, decay); });
     publish_to_async_units();
-    arrive_as_warp(stage.t_ready);
+    stage.t_ready.arrive();
 
     // The warps with short rows use their spare time on this preparer's next chunk.
     if (warp_ == kGateWarp && chunk + 2 < task.end_chunk)
@@ -143,7 +143,7 @@ class Preparer {
       form_p(stage);
       publish_to_async_units();
     }
-    arrive_as_warp(stage.p_ready);
+    stage.p_ready.arrive();
   }
 
   // Named barriers: one for each stage's inverse, then one for each preparer.

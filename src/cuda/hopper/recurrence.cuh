@@ -73,13 +73,9 @@ class MainWork {
     const Window window = plan != nullptr ? plan->windows[blockIdx.x] : Window{};
     const bool folds = window.kind != Window::kReplayed;
     if (folds) cudaGridDependencySynchronize();
-    if (index < kWarpSize) {
-      const Folds needed = folds ? without_erased(*plan, plan->folds[blockIdx.x])
-                                 : Folds{0, 0, window.first_chunk == 0};
-      if (index == 0) {
-        folds_ = needed;
-        first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
-      }
+    if (index == 0) {
+      folds_ = folds ? plan->folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
+      first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
     }
     __syncthreads();
   }
@@ -114,21 +110,6 @@ class MainWork {
   }
 
  private:
-  // Writes erase a state as decay does. The Frobenius norms of the last maps bound what they leave,
-  // and once that is negligible the summaries before them are not needed. One warp calls this.
-  __device__ __forceinline__ static Folds without_erased(const Workspace& plan, const Folds& all) {
-    const int index = all.end - 1 - lane_id();
-    float squares = INFINITY;
-    if (index >= all.first) {
-      squares = 0;
-#pragma unroll
-      for (const float part : plan.summaries[index].squares) squares += part;
-    }
-    const float bound = warp_running_sum(__log2f(squares) / 2);
-    const unsigned erased = __ballot_sync(kAllLanes, bound <= kNegligible);
-    return erased == 0 ? all : Folds{all.end - __ffs(static_cast<int>(erased)), all.end, false};
-  }
-
   template <class Function>
   __device__ __forceinline__ void for_each_task(const ForwardParams& params, Function run) {
     for (int chain = cuts_[0].chain;; ++chain) {
@@ -183,10 +164,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (Stage& stage : shared.stages) {
       stage.outgoing = Outgoing::kNothing;
-      stage.loaded.init(2);
-      stage.t_ready.init(1 + kWarpgroupWarps);
-      stage.p_ready.init(kWarpgroupWarps);
-      stage.done.init(kStateWarps);
+      stage.loaded.init(1 + kWarpSize);
+      stage.t_ready.init(1 + kWarpgroupThreads);
+      stage.p_ready.init(kWarpgroupThreads);
+      stage.done.init(kStateWarps * kWarpSize);
     }
     publish_to_async_units();
   }

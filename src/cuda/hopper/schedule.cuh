@@ -19,9 +19,6 @@ inline constexpr int kUnitValues = 2 * kTileSide;
 inline constexpr int kMaxKeyDim = 2 * kTileSide;
 inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 
-// What leaves less than 2^this of a state has erased it, as far as float32 can tell.
-inline constexpr float kNegligible = -24.0F;
-
 // Costs, in chunks.
 inline constexpr int kChainCost = 2;   // loading and storing a state
 inline constexpr int kSplitCost = 14;  // planning, and finding the state at a cut
@@ -144,7 +141,6 @@ struct Summary {
     float decay;
   };
   alignas(128) Scales scales;
-  float squares[kStateWarps];  // of the entries of decay I + M, for every 16 rows
 };
 
 // The summaries that lead to a block's cut.

@@ -22,10 +22,17 @@ enum Barrier { kStateReady = 1, kValuesReady };
 
 using Params = StageParams<ChunkStateProblem>;
 
-template <class Element, int kKeyDim>
+template <class ElementType, int kKeys, bool kStaged>
 struct Shared {
-  using Weights = ChunkStream<Element, kKeyDim, Parts::kRows>;
-  using Keys = ChunkStream<Element, kKeyDim, Parts::kColumns>;
+  using Element = ElementType;
+  static constexpr int kKeyDim = kKeys;
+  // Whether one chunk's operands can wait in registers while the next one's are loading.
+  static constexpr bool kLoadsAhead = kKeyDim <= (std::is_same_v<Element, AnyLayout> ? 64 : 128);
+
+  template <Parts kParts>
+  using Stream = std::conditional_t<kStaged, StagedStream<kKeyDim, kParts>, DirectStream<Element, kKeyDim, kParts>>;
+  using Weights = Stream<Parts::kRows>;
+  using Keys = Stream<Parts::kColumns>;
 
   typename Weights::Buffer w;
   typename Keys::Buffer k;
@@ -74,20 +81,16 @@ struct PartialSums {
   }
 };
 
-// Whether registers can hold one chunk's operands while the next one's are loading.
-template <class Element, int kKeyDim>
-constexpr bool kLoadsAhead = kKeyDim <= (std::is_same_v<Element, AnyLayout> ? 64 : 128);
-
-template <class Element, int kKeyDim>
+template <class Shared, class Element = typename Shared::Element, int kKeyDim = Shared::kKeyDim>
 __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
-                                           Shared<Element, kKeyDim>& shared, int warp) {
+                                           Shared& shared, int warp) {
   const int row = warp * kBlock;
   constexpr int kKeyBlocks = kKeyDim / kBlock;
   const int chunks = p.chunks.value();
   // Each of these moves on by a chunk when it is used. The first chunk meets a zero state, and so
   // needs no w. Rows past the end hold stale values, but nothing that they reach is stored.
   auto u = at_lane(slice.of<Element>(p, p.u, p.shape.value_dim).from(row, slice.column));
-  typename Shared<Element, kKeyDim>::Weights w(
+  typename Shared::Weights w(
       slice.of<Element>(p, p.w, p.shape.key_dim).from(kChunk), shared.w, warp);
   auto v_new = at_lane(slice.of<Element>(p, p.v_new, p.shape.value_dim).from(row, slice.column));
 
@@ -108,7 +111,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
 
   load_u();
   if (chunks == 1) return store_block(v_new, 0, next_u.block(u, 0, 0));
-  w.start();
+  w.prime();
   barrier_sync(kStateReady, kThreads);
   hand_over(0, next_u.block(u, 0, 0), decays_of(0));
   load_u();
@@ -120,7 +123,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
     for (int j = 0; j < kKeyBlocks; ++j) weights[j] = w.row_block(j);
     PartialSums sums{next_u.block(u, 0, 0)};
     pin(weights);
-    if constexpr (kLoadsAhead<Element, kKeyDim>) w.start();
+    if constexpr (Shared::kLoadsAhead) w.start();
     load_u();
 
     barrier_sync(kStateReady, kThreads);
@@ -128,7 +131,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) sums.add(weights[j], shared.h.right(j * kBlock, 0));
     hand_over(chunk, sums.total(), decays);
-    if constexpr (!kLoadsAhead<Element, kKeyDim>) w.start();
+    if constexpr (!Shared::kLoadsAhead) w.start();
   }
 }
 
@@ -188,9 +191,9 @@ class Lookahead {
   uint32_t last_bits_;
 };
 
-template <class Element, int kKeyDim>
+template <class Shared, class Element = typename Shared::Element, int kKeyDim = Shared::kKeyDim>
 __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
-                                           Shared<Element, kKeyDim>& shared, int warp) {
+                                           Shared& shared, int warp) {
   constexpr int kOwned = kKeyDim / kBlock / kChunkBlocks;
   const int chunks = p.chunks.value();
   const int row = warp * kOwned * kBlock;
@@ -212,9 +215,9 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
   if (chunks == 1) return;
 
   // The state after the last chunk is no output, so that chunk's keys are not read.
-  typename Shared<Element, kKeyDim>::Keys k(
+  typename Shared::Keys k(
       slice.of<Element>(p, p.k, p.shape.key_dim).first_rows((chunks - 1) * kChunk), shared.k, warp);
-  k.start();
+  k.prime();
   Lookahead<Element> lookahead(p, slice);
   float decay = lookahead.next_chunk(shared.decays[0]);
   barrier_arrive(kStateReady, kThreads);
@@ -230,7 +233,7 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) state[m] = scaled(state[m], decay);
     pin(keys);
-    if constexpr (kLoadsAhead<Element, kKeyDim>) k.start();
+    if constexpr (Shared::kLoadsAhead) k.start();
     decay = lookahead.next_chunk(shared.decays[(chunk + 1) % 2]);
 
     barrier_sync(kValuesReady, kThreads);
@@ -247,30 +250,40 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
     }
     barrier_arrive(kStateReady, kThreads);
     store_state();
-    if constexpr (!kLoadsAhead<Element, kKeyDim>) k.start();
+    if constexpr (!Shared::kLoadsAhead) k.start();
   }
 }
 
-template <class Element, int kKeyDim>
+template <class Shared>
 __global__ void __launch_bounds__(kThreads, 1)
     chunk_state_kernel(const __grid_constant__ Params p) {
-  auto& shared = shared_storage<Shared<Element, kKeyDim>>();
+  auto& shared = shared_storage<Shared>();
   const Slice slice(p);
   const int warp = warp_id();
   if (warp < kChunkBlocks) {
-    value_warp<Element, kKeyDim>(p, slice, shared, warp);
+    value_warp(p, slice, shared, warp);
   } else {
-    state_warp<Element, kKeyDim>(p, slice, shared, warp - kChunkBlocks);
+    state_warp(p, slice, shared, warp - kChunkBlocks);
   }
   wait_for_copies<0>();
 }
 
+template <class Shared>
+void start_kernel(const ChunkStateProblem& p, const Launch& launch) {
+  const Params params(p, ceil_div(p.shape.value_dim, kBlock));
+  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), kThreads, sizeof(Shared)};
+  start<chunk_state_kernel<Shared>>(grid, launch, params);
+}
+
 template <class Element, int kKeyDim>
 void start_padded(const ChunkStateProblem& p, const Launch& launch) {
-  const Params params(p, ceil_div(p.shape.value_dim, kBlock));
-  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), kThreads,
-                  sizeof(Shared<Element, kKeyDim>)};
-  start<chunk_state_kernel<Element, kKeyDim>>(grid, launch, params);
+  if constexpr (std::is_same_v<Element, float> && kKeyDim <= 128) {
+    using Staged = Shared<float, kKeyDim, true>;
+    if (p.shape.chunks() > 1 && sizeof(Staged) <= shared_memory_limit(launch.device)) {
+      return start_kernel<Staged>(p, launch);
+    }
+  }
+  start_kernel<Shared<Element, kKeyDim, false>>(p, launch);
 }
 
 }  // namespace

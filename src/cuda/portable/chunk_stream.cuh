@@ -1,6 +1,6 @@
 // One chunk after another of a 64 x kColumns operand, for a group of four warps.
 //
-// start() asks for the next chunk. Between arrive() and the next start(), each warp takes its part:
+// prime() asks for the first chunks and start() for one more. Between arrive() and the next start(), each warp takes its part:
 // row_block() from its 16 rows, or column_block() from the transpose of its quarter of the columns.
 // Columns are interleaved, as in stage.cuh. Rows past the end hold zeros or stale values.
 #pragma once
@@ -29,6 +29,7 @@ class DirectStream {
     source_ = source_.from(kChunk);
   }
 
+  __device__ __forceinline__ void prime() { start(); }
   __device__ __forceinline__ void arrive() {}
 
   __device__ __forceinline__ Left<Split> row_block(int j) const {
@@ -45,7 +46,8 @@ class DirectStream {
       blocks_;
 };
 
-// Through shared memory, in whole lines of 128 bytes, which takes half as many requests to L2.
+// Through two buffers in shared memory. With a chunk always on its way, a step need not last as long
+// as a round trip to L2.
 template <int kColumns, Parts kParts>
 class StagedStream {
   static constexpr bool kByRows = kParts == Parts::kRows;
@@ -54,7 +56,7 @@ class StagedStream {
  public:
   // The padding spreads the lanes' reads over the banks.
   struct alignas(16) Buffer {
-    float at[kChunk][kColumns + (kByRows ? 16 : 4)];
+    float at[2 * kChunk][kColumns + (kByRows ? 16 : 4)];
   };
 
   // A warp copies 16 rows, four at a time.
@@ -64,7 +66,7 @@ class StagedStream {
 
   __device__ __forceinline__ void start() {
     meet();
-    const uint32_t target = shared_address(&buffer_.at[copied_row()][copied_column()]);
+    const uint32_t target = shared_address(&buffer_.at[first_row_ + copied_row()][copied_column()]);
 #pragma unroll
     for (int down = 0; down < kBlock; down += 4) {
 #pragma unroll
@@ -74,18 +76,24 @@ class StagedStream {
       }
     }
     commit_copies();
+    first_row_ ^= kChunk;
     source_ = source_.from(kChunk);
   }
 
+  __device__ __forceinline__ void prime() {
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) start();
+  }
+
   __device__ __forceinline__ void arrive() {
-    wait_for_copies<0>();
+    wait_for_copies<1>();
     meet();
   }
 
   __device__ __forceinline__ Left<Split> row_block(int j) const {
     const auto half = [&](int i) {
       return reinterpret_cast<const float4&>(
-          buffer_.at[warp_ * kBlock + row_of(i)][j * kBlock + 2 * column_of(0)]);
+          buffer_.at[first_row_ + warp_ * kBlock + row_of(i)][j * kBlock + 2 * column_of(0)]);
     };
     const float4 upper = half(0);
     const float4 lower = half(2);
@@ -100,7 +108,7 @@ class StagedStream {
     for (int pair = 0; pair < 4; ++pair) {
       const int e = pair % 2 + pair / 2 * 4;
       const float2 two =
-          reinterpret_cast<const float2&>(buffer_.at[j * kBlock + column_of(e)][column]);
+          reinterpret_cast<const float2&>(buffer_.at[first_row_ + j * kBlock + column_of(e)][column]);
       block.x[e] = two.x;
       block.x[e + 2] = two.y;
     }
@@ -123,14 +131,9 @@ class StagedStream {
   static constexpr int kColumnsBarrier = 3;
 
   Buffer& buffer_;
+  int first_row_ = 0;  // of the buffer that is read next, and then filled
   int warp_;
   GlobalMatrix<float> source_;
 };
-
-// Two staged operands of more than 128 columns would not fit in 99 KB.
-template <class Element, int kColumns, Parts kParts>
-using ChunkStream =
-    std::conditional_t<std::is_same_v<Element, float> && kColumns <= 128,
-                       StagedStream<kColumns, kParts>, DirectStream<Element, kColumns, kParts>>;
 
 }  // namespace gdn::cuda::portable
