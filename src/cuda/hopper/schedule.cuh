@@ -75,6 +75,7 @@ class Line {
 
   // The point after `part` of `parts` equal stretches.
   __device__ __forceinline__ Point after(int part, int parts) const {
+    if (part == 0) return {};
     if (part >= parts || length_ == 0) {
       const Cut last{p_.sequences * tracks_, 0};
       return {last, last, length_};

@@ -10,27 +10,33 @@
 //   barrier        arrives       waits         guards
 //   kStateReady    state warps   value warps   shared.h and the decays are written, shared.v is
 //   read kValuesReady   value warps   state warps   shared.v is written, shared.h is read
+//
+// Where shared memory allows, two more warps feed w and k through it. Each waits at the barrier
+// that its group waits at.
 #include "cuda/portable/chunk_stream.cuh"
 
 namespace gdn::cuda::portable {
 namespace {
 
 constexpr int kGroupThreads = kChunkBlocks * kWarpSize;
-constexpr int kThreads = 2 * kGroupThreads;
 constexpr int kPrefetchChunks = 4;  // how far ahead of the step L2 is filled
-enum Barrier { kStateReady = 1, kValuesReady };
+enum Barrier { kStateReady = 1, kValuesReady, kFirstKeys };
 
 using Params = StageParams<ChunkStateProblem>;
 
-template <class ElementType, int kKeys, bool kStaged>
+template <class ElementType, int kKeys, bool kWithFeeders>
 struct Shared {
   using Element = ElementType;
   static constexpr int kKeyDim = kKeys;
+  static constexpr bool kStaged = kWithFeeders;
+  static constexpr int kMeeting = 2 * kGroupThreads + (kStaged ? kWarpSize : 0);
+  static constexpr int kThreads = kMeeting + (kStaged ? kWarpSize : 0);
   // Whether one chunk's operands can wait in registers while the next one's are loading.
   static constexpr bool kLoadsAhead = kKeyDim <= (std::is_same_v<Element, AnyLayout> ? 64 : 128);
 
   template <Parts kParts>
-  using Stream = std::conditional_t<kStaged, StagedStream<kKeyDim, kParts>, DirectStream<Element, kKeyDim, kParts>>;
+  using Stream = std::conditional_t<kStaged, StagedStream<kKeyDim, kParts>,
+                                    DirectStream<Element, kKeyDim, kParts>>;
   using Weights = Stream<Parts::kRows>;
   using Keys = Stream<Parts::kColumns>;
 
@@ -62,6 +68,16 @@ struct Slice {
                                                       int columns) const {
     return {view, view.offset(batch, 0, head), p.shape.tokens, columns};
   }
+
+  // The first chunk meets a zero state, and the state after the last is no output.
+  template <class Element>
+  __device__ __forceinline__ GlobalMatrix<Element> weights(const Params& p) const {
+    return of<Element>(p, p.w, p.shape.key_dim).from(kChunk);
+  }
+  template <class Element>
+  __device__ __forceinline__ GlobalMatrix<Element> keys(const Params& p) const {
+    return of<Element>(p, p.k, p.shape.key_dim).first_rows((p.chunks.value() - 1) * kChunk);
+  }
 };
 
 // A split product's three parts summed apart, so that no tensor-core instruction waits for another.
@@ -82,16 +98,15 @@ struct PartialSums {
 };
 
 template <class Shared, class Element = typename Shared::Element, int kKeyDim = Shared::kKeyDim>
-__device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
-                                           Shared& shared, int warp) {
+__device__ __forceinline__ void value_warp(const Params& p, const Slice& slice, Shared& shared,
+                                           int warp) {
   const int row = warp * kBlock;
   constexpr int kKeyBlocks = kKeyDim / kBlock;
   const int chunks = p.chunks.value();
-  // Each of these moves on by a chunk when it is used. The first chunk meets a zero state, and so
-  // needs no w. Rows past the end hold stale values, but nothing that they reach is stored.
+  // Each of these moves on by a chunk when it is used. Rows past the end may hold stale values, but
+  // nothing that they reach is stored.
   auto u = at_lane(slice.of<Element>(p, p.u, p.shape.value_dim).from(row, slice.column));
-  typename Shared::Weights w(
-      slice.of<Element>(p, p.w, p.shape.key_dim).from(kChunk), shared.w, warp);
+  typename Shared::Weights w(slice.weights<Element>(p), shared.w, warp);
   auto v_new = at_lane(slice.of<Element>(p, p.v_new, p.shape.value_dim).from(row, slice.column));
 
   BlocksInFlight<Element, 1, 1> next_u;
@@ -104,41 +119,40 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice,
   };
   const auto hand_over = [&](int chunk, const Block& values, const AlongRows<float>& decays) {
     shared.v.store(row, 0, scaled_rows(values, decays));
-    if (chunk + 1 < chunks) barrier_arrive(kValuesReady, kThreads);
+    if (chunk + 1 < chunks) barrier_arrive(kValuesReady, Shared::kMeeting);
     store_block(v_new, 0, values);
     v_new = v_new.from(kChunk);
   };
 
   load_u();
   if (chunks == 1) return store_block(v_new, 0, next_u.block(u, 0, 0));
-  w.prime();
-  barrier_sync(kStateReady, kThreads);
+  w.next();
+  barrier_sync(kStateReady, Shared::kMeeting);
   hand_over(0, next_u.block(u, 0, 0), decays_of(0));
   load_u();
 
   for (int chunk = 1; chunk < chunks; ++chunk) {
     Left<Split> weights[kKeyBlocks];
-    w.arrive();
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) weights[j] = w.row_block(j);
     PartialSums sums{next_u.block(u, 0, 0)};
     pin(weights);
-    if constexpr (Shared::kLoadsAhead) w.start();
+    if constexpr (Shared::kLoadsAhead) w.next();
     load_u();
 
-    barrier_sync(kStateReady, kThreads);
+    barrier_sync(kStateReady, Shared::kMeeting);
     const AlongRows<float> decays = decays_of(chunk);
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) sums.add(weights[j], shared.h.right(j * kBlock, 0));
     hand_over(chunk, sums.total(), decays);
-    if constexpr (!Shared::kLoadsAhead) w.start();
+    if constexpr (!Shared::kLoadsAhead) w.next();
   }
 }
 
-// The state warps' side jobs, with two threads for each token: the decays, a chunk ahead, and
-// filling L2, several chunks ahead. The slices of a head read the same w and k, so each fetches
-// only its own 16 columns of them; any columns left over arrive on demand.
-template <class Element>
+// The state warps' side jobs, with two threads for each token: the decays, a chunk ahead, and,
+// where no warps feed w and k, filling L2 several chunks ahead. The slices of a head read the same
+// w and k, so each fetches only its own 16 columns of them; any columns left over arrive on demand.
+template <class Element, bool kPrefetches>
 class Lookahead {
  public:
   __device__ __forceinline__ Lookahead(const Params& p, const Slice& slice)
@@ -175,6 +189,7 @@ class Lookahead {
   }
 
   __device__ __forceinline__ void prefetch(int chunks_after_g) {
+    if (!kPrefetches) return;
     keys_.prefetch(0, 0);
     const char* other =
         is_second() ? g_.address(chunks_after_g * kChunk + token(), 0) : u_.address(0, 0);
@@ -192,8 +207,8 @@ class Lookahead {
 };
 
 template <class Shared, class Element = typename Shared::Element, int kKeyDim = Shared::kKeyDim>
-__device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
-                                           Shared& shared, int warp) {
+__device__ __forceinline__ void state_warp(const Params& p, const Slice& slice, Shared& shared,
+                                           int warp) {
   constexpr int kOwned = kKeyDim / kBlock / kChunkBlocks;
   const int chunks = p.chunks.value();
   const int row = warp * kOwned * kBlock;
@@ -214,17 +229,15 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
   store_state();
   if (chunks == 1) return;
 
-  // The state after the last chunk is no output, so that chunk's keys are not read.
-  typename Shared::Keys k(
-      slice.of<Element>(p, p.k, p.shape.key_dim).first_rows((chunks - 1) * kChunk), shared.k, warp);
-  k.prime();
-  Lookahead<Element> lookahead(p, slice);
+  typename Shared::Keys k(slice.keys<Element>(p), shared.k, warp);
+  k.next();
+  Lookahead<Element, !Shared::kStaged> lookahead(p, slice);
   float decay = lookahead.next_chunk(shared.decays[0]);
-  barrier_arrive(kStateReady, kThreads);
+  barrier_arrive(kStateReady, Shared::kMeeting);
+  if constexpr (Shared::kStaged) barrier_sync(kFirstKeys, kGroupThreads + kWarpSize);
 
   for (int chunk = 0; chunk + 1 < chunks; ++chunk) {
     Left<Split> keys[kOwned][kChunkBlocks];
-    k.arrive();
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) {
 #pragma unroll
@@ -233,10 +246,10 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
 #pragma unroll
     for (int m = 0; m < kOwned; ++m) state[m] = scaled(state[m], decay);
     pin(keys);
-    if constexpr (Shared::kLoadsAhead) k.start();
+    if constexpr (Shared::kLoadsAhead) k.next();
     decay = lookahead.next_chunk(shared.decays[(chunk + 1) % 2]);
 
-    barrier_sync(kValuesReady, kThreads);
+    barrier_sync(kValuesReady, Shared::kMeeting);
     Right<Split> values[kChunkBlocks];
 #pragma unroll
     for (int j = 0; j < kChunkBlocks; ++j) values[j] = shared.v.right(j * kBlock, 0);
@@ -248,30 +261,40 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice,
       state[m] = sums.total();
       shared.h.store(row + m * kBlock, 0, state[m]);
     }
-    barrier_arrive(kStateReady, kThreads);
+    barrier_arrive(kStateReady, Shared::kMeeting);
     store_state();
-    if constexpr (!Shared::kLoadsAhead) k.start();
+    if constexpr (!Shared::kLoadsAhead) k.next();
   }
 }
 
 template <class Shared>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Shared::kThreads, 1)
     chunk_state_kernel(const __grid_constant__ Params p) {
   auto& shared = shared_storage<Shared>();
   const Slice slice(p);
   const int warp = warp_id();
   if (warp < kChunkBlocks) {
     value_warp(p, slice, shared, warp);
-  } else {
+  } else if (warp < 2 * kChunkBlocks) {
     state_warp(p, slice, shared, warp - kChunkBlocks);
+  } else if constexpr (Shared::kStaged) {
+    if (warp == 2 * kChunkBlocks) {
+      Shared::Weights::feed(slice.weights<float>(p), shared.w, p.chunks.value(),
+                            [](int) { barrier_sync(kStateReady, Shared::kMeeting); });
+    } else {
+      Shared::Keys::feed(slice.keys<float>(p), shared.k, p.chunks.value(), [](int i) {
+        barrier_sync(i == 0 ? kFirstKeys : kValuesReady,
+                     i == 0 ? kGroupThreads + kWarpSize : Shared::kMeeting);
+      });
+    }
   }
-  wait_for_copies<0>();
 }
 
 template <class Shared>
 void start_kernel(const ChunkStateProblem& p, const Launch& launch) {
   const Params params(p, ceil_div(p.shape.value_dim, kBlock));
-  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), kThreads, sizeof(Shared)};
+  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), Shared::kThreads,
+                  sizeof(Shared)};
   start<chunk_state_kernel<Shared>>(grid, launch, params);
 }
 

@@ -1,6 +1,6 @@
 // One chunk after another of a 64 x kColumns operand, for a group of four warps.
 //
-// prime() asks for the first chunks and start() for one more. Between arrive() and the next start(), each warp takes its part:
+// next() moves on to the first chunk, and then to each later one. Each warp takes its part of it:
 // row_block() from its 16 rows, or column_block() from the transpose of its quarter of the columns.
 // Columns are interleaved, as in stage.cuh. Rows past the end hold zeros or stale values.
 #pragma once
@@ -24,13 +24,10 @@ class DirectStream {
       : source_(at_lane(kByRows ? matrix.from(warp * kBlock)
                                 : matrix.from(0, warp * kColumns / kChunkBlocks))) {}
 
-  __device__ __forceinline__ void start() {
+  __device__ __forceinline__ void next() {
     blocks_.load(source_);
     source_ = source_.from(kChunk);
   }
-
-  __device__ __forceinline__ void prime() { start(); }
-  __device__ __forceinline__ void arrive() {}
 
   __device__ __forceinline__ Left<Split> row_block(int j) const {
     return to_left<Split>(blocks_.block(source_, 0, j));
@@ -46,49 +43,53 @@ class DirectStream {
       blocks_;
 };
 
-// Through two buffers in shared memory. With a chunk always on its way, a step need not last as long
-// as a round trip to L2.
+// Through a ring of buffers in shared memory, which a warp of its own feeds. A burst of loads from
+// the group itself would hold up every access to shared memory behind it.
 template <int kColumns, Parts kParts>
 class StagedStream {
-  static constexpr bool kByRows = kParts == Parts::kRows;
-  static constexpr int kGroupThreads = kChunkBlocks * kWarpSize;
+  static constexpr int kRingRows = 3 * kChunk;
 
  public:
   // The padding spreads the lanes' reads over the banks.
   struct alignas(16) Buffer {
-    float at[2 * kChunk][kColumns + (kByRows ? 16 : 4)];
+    float at[kRingRows][kColumns + (kParts == Parts::kRows ? 16 : 4)];
   };
 
-  // A warp copies 16 rows, four at a time.
-  __device__ __forceinline__ StagedStream(const GlobalMatrix<float>& matrix, Buffer& buffer,
-                                          int warp)
-      : buffer_(buffer), warp_(warp), source_(matrix.from(copied_row(), copied_column())) {}
-
-  __device__ __forceinline__ void start() {
-    meet();
-    const uint32_t target = shared_address(&buffer_.at[first_row_ + copied_row()][copied_column()]);
-#pragma unroll
-    for (int down = 0; down < kBlock; down += 4) {
-#pragma unroll
-      for (int across = 0; across < kColumns; across += 32) {
-        copy_async(target + down * sizeof(buffer_.at[0]) + across * sizeof(float),
-                   source_.address(down, across), source_.holds(down, across) ? 16 : 0);
-      }
-    }
-    commit_copies();
-    first_row_ ^= kChunk;
-    source_ = source_.from(kChunk);
-  }
-
-  __device__ __forceinline__ void prime() {
+  // The feeding warp's whole work. The group reads chunk i between meet(i) and meet(i + 1).
+  template <class Meet>
+  __device__ __forceinline__ static void feed(const GlobalMatrix<float>& matrix, Buffer& buffer,
+                                              int meetings, Meet meet) {
+    const int row = lane_id() / 8;
+    const int column = lane_id() % 8 * kVector;
+    auto source = matrix.from(row, column);
+    int first_row = 0;
 #pragma unroll 1
-    for (int i = 0; i < 2; ++i) start();
+    for (int i = -2; i < meetings; ++i) {
+      if (i >= 0) {
+        wait_for_copies<1>();
+        meet(i);
+      }
+      const uint32_t target = shared_address(&buffer.at[first_row + row][column]);
+      if (i + 3 < meetings) {
+#pragma unroll
+        for (int down = 0; down < kChunk; down += 4) {
+#pragma unroll
+          for (int across = 0; across < kColumns; across += 32) {
+            copy_async(target + down * sizeof(buffer.at[0]) + across * sizeof(float),
+                       source.address(down, across), source.holds(down, across) ? 16 : 0);
+          }
+        }
+      }
+      commit_copies();
+      source = source.from(kChunk);
+      first_row = following(first_row);
+    }
   }
 
-  __device__ __forceinline__ void arrive() {
-    wait_for_copies<1>();
-    meet();
-  }
+  __device__ __forceinline__ StagedStream(const GlobalMatrix<float>&, Buffer& buffer, int warp)
+      : buffer_(buffer), warp_(warp) {}
+
+  __device__ __forceinline__ void next() { first_row_ = following(first_row_); }
 
   __device__ __forceinline__ Left<Split> row_block(int j) const {
     const auto half = [&](int i) {
@@ -107,8 +108,8 @@ class StagedStream {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const int e = pair % 2 + pair / 2 * 4;
-      const float2 two =
-          reinterpret_cast<const float2&>(buffer_.at[first_row_ + j * kBlock + column_of(e)][column]);
+      const float2 two = reinterpret_cast<const float2&>(
+          buffer_.at[first_row_ + j * kBlock + column_of(e)][column]);
       block.x[e] = two.x;
       block.x[e + 2] = two.y;
     }
@@ -116,24 +117,13 @@ class StagedStream {
   }
 
  private:
-  __device__ __forceinline__ int copied_row() const { return warp_ * kBlock + lane_id() / 8; }
-  __device__ __forceinline__ static int copied_column() { return lane_id() % 8 * kVector; }
-
-  // A warp reads only its own rows, but everybody's columns.
-  __device__ __forceinline__ static void meet() {
-    if constexpr (kByRows) {
-      __syncwarp();
-    } else {
-      barrier_sync(kColumnsBarrier, kGroupThreads);
-    }
+  __device__ __forceinline__ static int following(int first_row) {
+    return first_row + kChunk == kRingRows ? 0 : first_row + kChunk;
   }
 
-  static constexpr int kColumnsBarrier = 3;
-
   Buffer& buffer_;
-  int first_row_ = 0;  // of the buffer that is read next, and then filled
   int warp_;
-  GlobalMatrix<float> source_;
+  int first_row_ = -kChunk;
 };
 
 }  // namespace gdn::cuda::portable
