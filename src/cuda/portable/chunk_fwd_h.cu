@@ -8,8 +8,8 @@
 //   state warps   a quarter of h's rows     h from v_new
 //
 //   barrier        arrives       waits         guards
-//   kStateReady    state warps   value warps   shared.h and the decays are written, shared.v is
-//   read kValuesReady   value warps   state warps   shared.v is written, shared.h is read
+//   kStateReady    state warps   value warps   h and the decays are written, v is read
+//   kValuesReady   value warps   state warps   v is written, h is read
 //
 // Where shared memory allows, two more warps feed w and k through it. Each waits at the barrier
 // that its group waits at.
