@@ -74,3 +74,14 @@ def test_tensors_on_another_device(cuda_target):
     assert_matches_loop(results, **x)
     with pytest.raises(ValueError, match=r"^k: expected cuda:1"):
         run(**x | {"k": x["k"].to("cuda:0")})
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 5, 70]])
+def test_no_address_before_a_tensor_is_touched(cuda_target, offsets):
+    # Rows 4 MiB apart put any token before the first far outside the allocation, and head sizes
+    # that fill no tile make the kernels ask for columns that do not exist.
+    x = make_inputs("cuda", T=70, K=96, V=64, offsets=offsets) | {"backend": cuda_target.backend}
+    expected = run(**x)
+    rows = x["v"].new_empty(1, 70, 2**21)
+    x["v"] = rows[..., : x["v"][0, 0].numel()].view(x["v"].shape).copy_(x["v"])
+    assert_same_bits(run(**x), expected)

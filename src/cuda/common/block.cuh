@@ -198,18 +198,6 @@ __device__ __forceinline__ Right<P> to_right(const Left<P>& left) {
   return right;
 }
 
-template <class P>
-__device__ __forceinline__ Left<P> transposed_left(const Left<P>& left) {
-  Left<P> result;
-#pragma unroll
-  for (int p = 0; p < P::kPlanes; ++p) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      result.plane[p][i] = transpose_matrix(left.plane[p][i / 2 + i % 2 * 2]);
-  }
-  return result;
-}
-
 // The transpose of a left operand is a right operand made of the same registers.
 template <class P>
 __device__ __forceinline__ Right<P> transposed(const Left<P>& left) {

@@ -27,6 +27,7 @@ class Carrier {
   __device__ __forceinline__ void exchange_states(bool keys_inner, bool incoming) {
     Stage& stage = stages_[cursor_.index()];
     stage.loaded.wait(cursor_.parity());
+    stage.t_ready.wait(cursor_.parity());  // a state that TMA cannot read is gathered by then
     if (keys_inner) {
       swap_with<true>(stage.state());
     } else {

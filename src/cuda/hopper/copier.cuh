@@ -22,7 +22,7 @@ class Copier {
     if (!params_.aligned_inputs) return gather_chunk(stage, task, chunk);
     as_copier([&] {
       if (kOutputs && stage.outgoing == Outgoing::kState) empty(stage);
-      const Coordinates at = Box::of(task.span, chunk).at(task.unit.key_head, 0);
+      const Coordinates at = task.place.at(chunk, task.unit.key_head, 0);
       const bool outputs = kOutputs && chunk >= task.first_output_chunk;
       stage.loaded.arrive_expecting((outputs ? 2 : 1) * kKeyTiles * sizeof(Tile));
       load_tiles<kKeyTiles>(stage.k, params_.k, at, stage.loaded);
@@ -35,7 +35,7 @@ class Copier {
   __device__ __forceinline__ void load_values(Stage& stage, const Task& task, int chunk) const {
     if (!params_.aligned_inputs) return;
     as_copier([&] {
-      const Coordinates at = Box::of(task.span, chunk).at(task.unit.head, first_value(task));
+      const Coordinates at = task.place.at(chunk, task.unit.head, first_value(task));
       if (kOutputs) wait_until_stores_have_read();
       stage.t_ready.arrive_expecting(sizeof(stage.v));
       load_tiles<2>(stage.v, params_.v, at, stage.t_ready);
@@ -47,10 +47,9 @@ class Copier {
   __device__ __forceinline__ void prefetch(const Task& task, int chunk) const {
     if (!params_.aligned_inputs || chunk >= task.end_chunk) return;
     as_copier([&] {
-      const Box box = Box::of(task.span, chunk);
 #pragma unroll
       for (int i = 0; i < kKeyTiles; ++i) {
-        const Coordinates at = box.at(task.unit.key_head, i * kTileSide);
+        const Coordinates at = task.place.at(chunk, task.unit.key_head, i * kTileSide);
         prefetch_box(params_.k, at);
         if (kOutputs && chunk >= task.first_output_chunk) prefetch_box(params_.q, at);
       }
@@ -207,7 +206,7 @@ class Copier {
     barrier_sync(barrier_, kWarpgroupThreads);
     as_copier([&] {
       expect_output(stage, task, chunk,
-                    Box::of(task.span, chunk).at(task.unit.head, task.unit.first_value));
+                    task.place.at(chunk, task.unit.head, task.unit.first_value));
       stage.loaded.arrive();
       stage.t_ready.arrive();
     });

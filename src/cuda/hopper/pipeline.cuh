@@ -32,19 +32,19 @@ inline constexpr int kThreads = 4 * kWarpgroupThreads;
 inline constexpr int kCarrierRegisters = 192;
 inline constexpr int kPreparerRegisters = 64;
 
-// Where a chunk's tokens are, as the tensor maps take it.
-struct Box {
-  int skipped_rows;
-  int end_token;
-  int batch;
+// Where a sequence's tokens are, as the tensor maps take it.
+struct TokenPlace {
+  int row;
+  int token;
+  int last;
 
-  __device__ __forceinline__ static Box of(const Span& span, int chunk) {
-    const int tokens = min(span.length - chunk * kChunk, kChunk);
-    return {kChunk - tokens, span.begin + chunk * kChunk + tokens, span.batch};
+  __device__ __forceinline__ static TokenPlace of(const ForwardProblem& p, const Span& span) {
+    if (!p.cu_seqlens.present()) return {0, 0, span.batch};
+    return {kPackedRows - span.length, span.begin + span.length, kPackedRows};
   }
 
-  __device__ __forceinline__ Coordinates at(int head, int column) const {
-    return {{column, skipped_rows, head, end_token, batch}};
+  __device__ __forceinline__ Coordinates at(int chunk, int head, int column) const {
+    return {{column, row + chunk * kChunk, head, token, last}};
   }
 };
 
@@ -91,6 +91,7 @@ struct Task {
   int sequence;
   Unit unit;
   Span span;
+  TokenPlace place;
   Start start;
   int first_summary;
   int end_summary;
@@ -136,6 +137,7 @@ __device__ __forceinline__ Task chain_task(const ForwardParams& params, int chai
   task.sequence = sequence;
   task.unit = teams.unit(params.problem, track, member);
   task.span = span_of(params.problem, task.sequence);
+  task.place = TokenPlace::of(params.problem, task.span);
   task.start = params.problem.initial_state.present() ? Task::kInitialState : Task::kZero;
   task.end_chunk = ceil_div(task.span.length, kChunk);
   return task;

@@ -216,30 +216,36 @@ class Preparer {
     for (int j = kRow - 1; j >= 0; --j) stage.t.store(kRow, j, to_left<P>(scaled_rows(y[j], norm)));
   }
 
+  // On the ordinary cores, while Q K^T has the tensor cores.
   __device__ __forceinline__ AlongRows<float> query_norms(const Stage& stage) const {
-    Block squares{};
+    float sums[4] = {};
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      const Left<P> queries = stage.q[j / kTileBlocks].left<P>(warp_, j % kTileBlocks);
-      multiply_add(squares, queries, transposed(queries));
+      const Block queries = to_block(stage.q[j / kTileBlocks].left<P>(warp_, j % kTileBlocks));
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sums[e % 4] += queries.x[e] * queries.x[e];
     }
-    return norm_factors(diagonal_of(squares));
+    AlongRows<float> squares(sums[0] + sums[1], sums[2] + sums[3]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      squares.at[i % 2] += __shfl_xor_sync(kAllLanes, squares.at[i % 2], 1 + i / 2);
+    return norm_factors(squares);
   }
 
   __device__ __forceinline__ void form_p(Stage& stage) const {
+    Block scores[kTileBlocks];
+    hand_over();
+    start_gram<P, kKeyBlocks>(scores, stage.q, stage.k);
+    wgmma_commit();
     AlongRows<float> factor(p_.scale, p_.scale);
     if (p_.normalize_qk) {
       const AlongRows<float> norm = query_norms(stage);
       factor = {p_.scale * norm.at[0], p_.scale * norm.at[1]};
     }
-    Block scores[kTileBlocks];
-    hand_over();
-    start_gram<P, kKeyBlocks>(scores, stage.q, stage.k);
-    wgmma_commit();
-    const DecayRow decay(stage, warp_);
-    decay.from_start(factor).store(stage.query + warp_ * kBlock);
     finish<0>(scores);
     with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
+      const DecayRow decay(stage, kRow);
+      decay.from_start(factor).store(stage.query + kRow * kBlock);
 #pragma unroll
       for (int j = 0; j < kRow; ++j) {
         stage.p.store(kRow, j,

@@ -28,7 +28,7 @@ cuuint64_t stride_bytes(const View<4>& view, int axis) {
   return std::max<cuuint64_t>(view.stride[axis] * size_of(view.dtype), 16);
 }
 
-CUtensorMap encode(CUtensorMapDataType type, uintptr_t origin, const std::array<int, 5>& lengths,
+CUtensorMap encode(CUtensorMapDataType type, void* origin, const std::array<int, 5>& lengths,
                    const std::array<cuuint64_t, 4>& strides, cuuint32_t box_width,
                    cuuint32_t box_height) {
   static const auto encode_tiled = [] {
@@ -43,10 +43,10 @@ CUtensorMap encode(CUtensorMapDataType type, uintptr_t origin, const std::array<
   const cuuint32_t box[5] = {box_width, box_height, 1, 1, 1};
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult result = encode_tiled(
-      &map, type, 5, reinterpret_cast<void*>(origin), wide_lengths.data(), strides.data(), box,
-      steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode_tiled(&map, type, 5, origin, wide_lengths.data(), strides.data(), box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw Error(GDN_RUNTIME_ERROR,
                 "encoding a tensor map failed with code " + std::to_string(result));
@@ -69,15 +69,18 @@ OrientedStates orient(View<4> view, const ForwardProblem& p, bool keys_inner) {
 }  // namespace
 
 bool tokens_suit_tma(const View<4>& view, const ForwardProblem& p, int heads) {
-  return suits_tma(view, {p.batch, p.tokens, heads});
+  return suits_tma(view, {p.batch, p.tokens, heads}) && view.stride[1] < int64_t{1} << 32;
 }
 
 CUtensorMap map_tokens(const View<4>& view, const ForwardProblem& p, int heads, int columns) {
   const cuuint64_t token = stride_bytes(view, 1);
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                reinterpret_cast<uintptr_t>(view.data) - kChunk * token,
-                {columns, kChunk, heads, p.tokens + 1, p.batch},
-                {token, stride_bytes(view, 2), token, stride_bytes(view, 0)}, kTileSide, kChunk);
+  const bool packed = p.cu_seqlens.present();
+  const cuuint64_t rewind = (cuuint64_t{1} << 34) - token;  // times kPackedRows, it wraps round
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16, view.data,
+                {columns, packed ? kPackedRows : p.tokens, heads, packed ? p.tokens + 1 : 1,
+                 packed ? kPackedRows + 1 : p.batch},
+                {token, stride_bytes(view, 2), token, packed ? rewind : stride_bytes(view, 0)},
+                kTileSide, kChunk);
 }
 
 bool states_suit_tma(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
@@ -89,8 +92,7 @@ bool states_suit_tma(const View<4>& view, const ForwardProblem& p, bool keys_inn
 CUtensorMap map_states(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
   const auto [oriented, outer, inner] = orient(view, p, keys_inner);
   return encode(
-      CU_TENSOR_MAP_DATA_TYPE_UINT32, reinterpret_cast<uintptr_t>(view.data),
-      {inner, outer, p.value_heads, p.sequences, 1},
+      CU_TENSOR_MAP_DATA_TYPE_UINT32, view.data, {inner, outer, p.value_heads, p.sequences, 1},
       {stride_bytes(oriented, 2), stride_bytes(oriented, 1), stride_bytes(oriented, 0), 16},
       kStateBoxWidth, kUnitValues);
 }

@@ -288,25 +288,24 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
       });
     }
   }
-}
-
-template <class Shared>
-void start_kernel(const ChunkStateProblem& p, const Launch& launch) {
-  const Params params(p, ceil_div(p.shape.value_dim, kBlock));
-  const Grid grid{p.shape.batch * p.shape.heads * params.tiles.value(), Shared::kThreads,
-                  sizeof(Shared)};
-  start<chunk_state_kernel<Shared>>(grid, launch, params);
+  finish_together();
 }
 
 template <class Element, int kKeyDim>
 void start_padded(const ChunkStateProblem& p, const Launch& launch) {
+  const Params params(p, ceil_div(p.shape.value_dim, kBlock));
+  const int blocks = p.shape.batch * p.shape.heads * params.tiles.value();
   if constexpr (std::is_same_v<Element, float> && kKeyDim <= 128) {
+    // Feeding shortens a step. Once most multiprocessors are busy, L2 sets the pace instead.
     using Staged = Shared<float, kKeyDim, true>;
-    if (p.shape.chunks() > 1 && sizeof(Staged) <= shared_memory_limit(launch.device)) {
-      return start_kernel<Staged>(p, launch);
+    if (p.shape.chunks() > 1 && 2 * blocks <= multiprocessors(launch.device) &&
+        sizeof(Staged) <= shared_memory_limit(launch.device)) {
+      return start<chunk_state_kernel<Staged>>({blocks, Staged::kThreads, sizeof(Staged)}, launch,
+                                               params);
     }
   }
-  start_kernel<Shared<Element, kKeyDim, false>>(p, launch);
+  using Direct = Shared<Element, kKeyDim, false>;
+  start<chunk_state_kernel<Direct>>({blocks, Direct::kThreads, sizeof(Direct)}, launch, params);
 }
 
 }  // namespace

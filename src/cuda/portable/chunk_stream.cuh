@@ -11,18 +11,24 @@ namespace gdn::cuda::portable {
 
 enum class Parts { kRows, kColumns };
 
+// Lane 4 g + t has columns 2 g and 2 g + 1 of a transposed block; pair(row) gives them for
+// the row that far below the lane's first.
+template <class Function>
+__device__ __forceinline__ Left<Split> transposed_block(Function pair) {
+  return to_left<Split>(make_block([&](int e) { return pair(e % 2 + e / 4 * 8).at[e / 2 % 2]; }));
+}
+
 // Straight into the registers of the warp that needs it. It takes any element and any width.
 template <class Element, int kColumns, Parts kParts>
-class DirectStream {
-  static constexpr int kBlocks = kColumns / kBlock;
-  static constexpr bool kByRows = kParts == Parts::kRows;
+class DirectStream;
 
+template <class Element, int kColumns>
+class DirectStream<Element, kColumns, Parts::kRows> {
  public:
   struct Buffer {};
 
   __device__ __forceinline__ DirectStream(const GlobalMatrix<Element>& matrix, Buffer&, int warp)
-      : source_(at_lane(kByRows ? matrix.from(warp * kBlock)
-                                : matrix.from(0, warp * kColumns / kChunkBlocks))) {}
+      : source_(at_lane(matrix.from(warp * kBlock))) {}
 
   __device__ __forceinline__ void next() {
     blocks_.load(source_);
@@ -33,14 +39,39 @@ class DirectStream {
     return to_left<Split>(blocks_.block(source_, 0, j));
   }
 
+ private:
+  GlobalMatrix<Element> source_;
+  BlocksInFlight<Element, 1, kColumns / kBlock> blocks_;
+};
+
+template <class Element, int kColumns>
+class DirectStream<Element, kColumns, Parts::kColumns> {
+  static constexpr int kOwned = kColumns / kBlock / kChunkBlocks;
+
+ public:
+  struct Buffer {};
+
+  __device__ __forceinline__ DirectStream(const GlobalMatrix<Element>& matrix, Buffer&, int warp)
+      : source_(matrix.from(column_of(0), warp * kOwned * kBlock + 2 * row_of(0))) {}
+
+  __device__ __forceinline__ void next() {
+#pragma unroll
+    for (int n = 0; n < kChunk / 4; ++n) {
+#pragma unroll
+      for (int i = 0; i < kOwned; ++i)
+        source_.load(raw_[i][n / 2][n % 2], n / 2 * 8 + n % 2, i * kBlock);
+    }
+    source_ = source_.from(kChunk);
+  }
+
   __device__ __forceinline__ Left<Split> column_block(int i, int j) const {
-    return transposed_left(to_left<Split>(blocks_.block(source_, j, i)));
+    return transposed_block(
+        [&](int row) { return source_.widened(raw_[i][2 * j + row / 8][row % 2]); });
   }
 
  private:
   GlobalMatrix<Element> source_;
-  BlocksInFlight<Element, kByRows ? 1 : kChunkBlocks, kByRows ? kBlocks : kBlocks / kChunkBlocks>
-      blocks_;
+  typename GlobalMatrix<Element>::template Raw<2> raw_[kOwned][kChunk / 8][2] = {};
 };
 
 // Through a ring of buffers in shared memory, which a warp of its own feeds. A burst of loads from
@@ -104,16 +135,11 @@ class StagedStream {
 
   __device__ __forceinline__ Left<Split> column_block(int i, int j) const {
     const int column = warp_ * kColumns / kChunkBlocks + i * kBlock + 2 * row_of(0);
-    Block block;
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const int e = pair % 2 + pair / 2 * 4;
-      const float2 two = reinterpret_cast<const float2&>(
-          buffer_.at[first_row_ + j * kBlock + column_of(e)][column]);
-      block.x[e] = two.x;
-      block.x[e + 2] = two.y;
-    }
-    return to_left<Split>(block);
+    return transposed_block([&](int row) {
+      const float2 pair = reinterpret_cast<const float2&>(
+          buffer_.at[first_row_ + j * kBlock + column_of(0) + row][column]);
+      return Floats<2>{{pair.x, pair.y}};
+    });
   }
 
  private:

@@ -18,7 +18,7 @@ struct Shared {
 };
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ? 2 : 5)
     recompute_w_u_kernel(const __grid_constant__ StageParams<RecomputeWuProblem> p) {
   using ElementOfA = std::conditional_t<std::is_same_v<Element, AnyLayout>, AnyLayout, float>;
   Shared& shared = shared_storage<Shared>();
@@ -52,16 +52,20 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
     for (int past = chunk.tokens; past % kVector != 0; ++past)
       shared.a.plane[for_keys][token][past] = 0;
   }
-  __syncthreads();
+  const bool dense = __syncthreads_or(a_tile.any_above_diagonal());
 
   const float* factors = of_keys ? shared.key_factor : shared.value_factor;
   Block sums[kChunkBlocks] = {};
+  const auto multiply = [&](bool all_blocks) {
 #pragma unroll
-  for (int j = 0; j < kChunkBlocks; ++j) {
-    const Block weighted =
-        scaled_rows(inputs.block(input, j, 0), AlongRows<float>(factors + j * kBlock));
-    add_column_times(sums, shared.a, j, to_right(to_left<Split>(weighted)));
-  }
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      const Block weighted =
+          scaled_rows(inputs.block(input, j, 0), AlongRows<float>(factors + j * kBlock));
+      add_column_times(sums, shared.a, j, to_right(to_left<Split>(weighted)), all_blocks ? 0 : j);
+    }
+  };
+  // A is usually triangular, and six of its sixteen blocks are then zero.
+  dense ? multiply(true) : multiply(false);
   // Leaving only now also keeps ptxas from finishing the blocks one by one for the stores' sake.
   if (column >= columns) return;
   const auto output = at_lane(chunk.of<Element>(of_keys ? p.w : p.u, columns).from(0, column));

@@ -82,6 +82,18 @@ class TileInFlight {
     }
   }
 
+  // Whether this thread holds anything but zeros in a block above the diagonal.
+  __device__ __forceinline__ bool any_above_diagonal() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kRows / kRowStep; ++i) {
+#pragma unroll
+      for (const uint32_t word : raw_[i].word)
+        bits |= column() / kBlock > row(i) / kBlock ? word : 0;
+    }
+    return bits << 1 != 0;  // less float32's sign
+  }
+
  private:
   __device__ __forceinline__ static int row(int i) {
     return threadIdx.x % kThreads / kThreadsInRow + i * kRowStep;
