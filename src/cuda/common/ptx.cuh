@@ -102,13 +102,15 @@ __device__ __forceinline__ void load_if(uint32_t (&w)[N], const void* source, bo
                  : "+r"(w[0])
                  : "l"(source), "r"(int{valid}));
   } else if constexpr (N == 2) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p ld.global.v2.b32 {%0, %1}, [%2];\n}"
-                 : "+r"(w[0]), "+r"(w[1])
-                 : "l"(source), "r"(int{valid}));
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p ld.global.L2::128B.v2.b32 {%0, %1}, [%2];\n}"
+        : "+r"(w[0]), "+r"(w[1])
+        : "l"(source), "r"(int{valid}));
   } else {
     static_assert(N == 4);
     asm volatile(
-        "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, "
+        "[%4];\n}"
         : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
         : "l"(source), "r"(int{valid}));
   }
@@ -174,6 +176,46 @@ __device__ __forceinline__ void barrier_sync(int id, int threads) {
 __device__ __forceinline__ void barrier_arrive(int id, int threads) {
   asm volatile("barrier.arrive.aligned %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+
+// A barrier in shared memory, at which a thread may arrive without waiting. It is as quick as a
+// named barrier, and racecheck can follow two of them used in turn.
+class Meeting {
+ public:
+  __device__ __forceinline__ void init(int threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(threads)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ uint64_t arrive() {
+    uint64_t phase;
+    asm volatile("mbarrier.arrive.shared.b64 %0, [%1];"
+                 : "=l"(phase)
+                 : "r"(shared_address(&state_))
+                 : "memory");
+    return phase;
+  }
+
+  __device__ __forceinline__ void arrive_and_wait() {
+    const uint64_t phase = arrive();
+    uint32_t over;
+    do {
+      asm volatile(
+          "{\n.reg .pred p;\n"
+#if __CUDA_ARCH__ >= 900
+          "mbarrier.try_wait.shared.b64 p, [%1], %2;\n"
+#else
+          "mbarrier.test_wait.shared.b64 p, [%1], %2;\n"
+#endif
+          "selp.u32 %0, 1, 0, p;\n}"
+          : "=r"(over)
+          : "r"(shared_address(&state_)), "l"(phase)
+          : "memory");
+    } while (over == 0);
+  }
+
+ private:
+  uint64_t state_;
+};
 
 // The compiler must have the value in a register here, and may assume nothing of it afterwards.
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }

@@ -8,8 +8,8 @@
 //   state warps   a quarter of h's rows     h from v_new
 //
 //   barrier        arrives       waits         guards
-//   kStateReady    state warps   value warps   h and the decays are written, v is read
-//   kValuesReady   value warps   state warps   v is written, h is read
+//   state_ready    state warps   value warps   h and the decays are written, v is read
+//   values_ready   value warps   state warps   v is written, h is read
 //
 // Where shared memory allows, two more warps feed w and k through it. Each waits at the barrier
 // that its group waits at.
@@ -20,7 +20,7 @@ namespace {
 
 constexpr int kGroupThreads = kChunkBlocks * kWarpSize;
 constexpr int kPrefetchChunks = 4;  // how far ahead of the step L2 is filled
-enum Barrier { kStateReady = 1, kValuesReady, kFirstKeys };
+constexpr int kFirstKeys = 1;  // a named barrier, at which the first keys reach the state warps
 
 using Params = StageParams<ChunkStateProblem>;
 
@@ -40,6 +40,7 @@ struct Shared {
   using Weights = Stream<Parts::kRows>;
   using Keys = Stream<Parts::kColumns>;
 
+  Meeting state_ready, values_ready;
   typename Weights::Buffer w;
   typename Keys::Buffer k;
   SharedTile<Split, kKeyDim, kBlock> h;  // -h, so that v_new is a plain sum; both axes interleaved
@@ -119,7 +120,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice, 
   };
   const auto hand_over = [&](int chunk, const Block& values, const AlongRows<float>& decays) {
     shared.v.store(row, 0, scaled_rows(values, decays));
-    if (chunk + 1 < chunks) barrier_arrive(kValuesReady, Shared::kMeeting);
+    if (chunk + 1 < chunks) shared.values_ready.arrive();
     store_block(v_new, 0, values);
     v_new = v_new.from(kChunk);
   };
@@ -127,7 +128,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice, 
   load_u();
   if (chunks == 1) return store_block(v_new, 0, next_u.block(u, 0, 0));
   w.next();
-  barrier_sync(kStateReady, Shared::kMeeting);
+  shared.state_ready.arrive_and_wait();
   hand_over(0, next_u.block(u, 0, 0), decays_of(0));
   load_u();
 
@@ -140,7 +141,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice, 
     if constexpr (Shared::kLoadsAhead) w.next();
     load_u();
 
-    barrier_sync(kStateReady, Shared::kMeeting);
+    shared.state_ready.arrive_and_wait();
     const AlongRows<float> decays = decays_of(chunk);
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) sums.add(weights[j], shared.h.right(j * kBlock, 0));
@@ -233,7 +234,7 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice, 
   k.next();
   Lookahead<Element, !Shared::kStaged> lookahead(p, slice);
   float decay = lookahead.next_chunk(shared.decays[0]);
-  barrier_arrive(kStateReady, Shared::kMeeting);
+  shared.state_ready.arrive();
   if constexpr (Shared::kStaged) barrier_sync(kFirstKeys, kGroupThreads + kWarpSize);
 
   for (int chunk = 0; chunk + 1 < chunks; ++chunk) {
@@ -249,7 +250,7 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice, 
     if constexpr (Shared::kLoadsAhead) k.next();
     decay = lookahead.next_chunk(shared.decays[(chunk + 1) % 2]);
 
-    barrier_sync(kValuesReady, Shared::kMeeting);
+    shared.values_ready.arrive_and_wait();
     Right<Split> values[kChunkBlocks];
 #pragma unroll
     for (int j = 0; j < kChunkBlocks; ++j) values[j] = shared.v.right(j * kBlock, 0);
@@ -261,7 +262,7 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice, 
       state[m] = sums.total();
       shared.h.store(row + m * kBlock, 0, state[m]);
     }
-    barrier_arrive(kStateReady, Shared::kMeeting);
+    shared.state_ready.arrive();
     store_state();
     if constexpr (!Shared::kLoadsAhead) k.next();
   }
@@ -273,6 +274,13 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   auto& shared = shared_storage<Shared>();
   const Slice slice(p);
   const int warp = warp_id();
+  if (p.chunks.value() > 1) {
+    if (threadIdx.x == 0) {
+      shared.state_ready.init(Shared::kMeeting);
+      shared.values_ready.init(Shared::kMeeting);
+    }
+    __syncthreads();
+  }
   if (warp < kChunkBlocks) {
     value_warp(p, slice, shared, warp);
   } else if (warp < 2 * kChunkBlocks) {
@@ -280,15 +288,14 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   } else if constexpr (Shared::kStaged) {
     if (warp == 2 * kChunkBlocks) {
       Shared::Weights::feed(slice.weights<float>(p), shared.w, p.chunks.value(),
-                            [](int) { barrier_sync(kStateReady, Shared::kMeeting); });
+                            [&](int) { shared.state_ready.arrive_and_wait(); });
     } else {
-      Shared::Keys::feed(slice.keys<float>(p), shared.k, p.chunks.value(), [](int i) {
-        barrier_sync(i == 0 ? kFirstKeys : kValuesReady,
-                     i == 0 ? kGroupThreads + kWarpSize : Shared::kMeeting);
+      Shared::Keys::feed(slice.keys<float>(p), shared.k, p.chunks.value(), [&](int i) {
+        if (i == 0) return barrier_sync(kFirstKeys, kGroupThreads + kWarpSize);
+        shared.values_ready.arrive_and_wait();
       });
     }
   }
-  finish_together();
 }
 
 template <class Element, int kKeyDim>

@@ -128,7 +128,6 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
   } else {
     output_warp<Element>(p, chunk, shared, warp - kChunkBlocks);
   }
-  finish_together();
 }
 
 }  // namespace

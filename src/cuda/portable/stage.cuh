@@ -73,10 +73,6 @@ void with_element(bool vectorizable, DType dtype, Function start) {
   start(__nv_bfloat16{});
 }
 
-// compute-sanitizer's racecheck forgets that a warp passed a named barrier once the warp has
-// exited. Staying costs nothing, since a block holds its multiprocessor until its last warp ends.
-__device__ __forceinline__ void finish_together() { __syncthreads(); }
-
 // Blocks of a matrix on their way to registers, kDown by kAcross of them, with interleaved columns.
 //
 // Each quarter of a warp reads two runs of 64 bytes. Reading a transpose directly would make them
