@@ -66,7 +66,7 @@ struct alignas(1024) Stage {
 
   float gate_sum[kChunk];  // c, base 2
   float beta[kChunk];
-  float to_block_end[kChunk];  // exp(c - c_j), for the c of the last token in j's block
+  float to_block_end[kChunk];  // exp(e - c); e is c at the end of the token's block of 16
   float key_columns[kChunk];   // r to_block_end
   float read[kChunk];          // r exp(c); r alone while T is being formed
   float query[kChunk];         // scale p exp(c)
