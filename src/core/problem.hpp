@@ -14,6 +14,9 @@ namespace gdn {
 inline constexpr int kChunk = 64;
 inline constexpr float kNormEpsilon = 1e-6F;
 inline constexpr float kSoftplusLinearAbove = 20.0F;
+// Gates are raised to this, whose exponential is below every normal float32. A reset gate (-1e8,
+// -inf) then still resets, and does not swallow the gates after it in a running sum.
+inline constexpr float kLowestGate = -100.0F;
 
 // These limits let a token index, and a count of thread blocks, fit 32 bits.
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;     // B T

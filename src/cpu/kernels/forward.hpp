@@ -51,7 +51,6 @@ class Forward {
 
  private:
   static constexpr int kTokens = 16;
-  static constexpr float kLowestGate = -100;  // its exponential is below every normal float32
   static_assert(kColumnBlock % kPanel == 0);
 
   using Scalars = TokenScalars<kTokens>;

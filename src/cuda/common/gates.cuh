@@ -5,10 +5,6 @@
 
 namespace gdn::cuda {
 
-// exp(-100) is zero in float32. Stopping there keeps a reset gate (-1e8, -inf) from swallowing the
-// gates after it in a running sum.
-inline constexpr float kLowestGate = -100.0F;
-
 struct RawGates {
   uint32_t g = 0;
   uint32_t beta = 0;

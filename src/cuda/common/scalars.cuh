@@ -29,11 +29,6 @@ __device__ __forceinline__ uint32_t load_bits(const View<Rank>& view, int64_t of
   return load_bits_if(element_address(view, offset), view.dtype, true);
 }
 
-template <int Rank>
-__device__ __forceinline__ float load_float(const View<Rank>& view, int64_t offset) {
-  return widen(load_bits(view, offset), view.dtype);
-}
-
 __device__ __forceinline__ void store_float(void* address, DType dtype, float value) {
   if (dtype == DType::kFloat32) {
     *static_cast<float*>(address) = value;

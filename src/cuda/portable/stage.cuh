@@ -76,7 +76,7 @@ void with_element(bool vectorizable, DType dtype, Function start) {
 // Blocks of a matrix on their way to registers, kDown by kAcross of them, with interleaved columns.
 //
 // Each quarter of a warp reads two runs of 64 bytes. Reading a transpose directly would make them
-// four runs of 32, and the number of runs is what limits the load unit.
+// four runs of 32.
 template <class Element, int kDown, int kAcross>
 class BlocksInFlight {
  public:
