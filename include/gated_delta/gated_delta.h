@@ -38,7 +38,14 @@ enum {
 };
 
 typedef int32_t gdn_dtype;
-enum { GDN_FLOAT32 = 1, GDN_BFLOAT16 = 2, GDN_FLOAT16 = 3, GDN_INT32 = 4, GDN_INT64 = 5 };
+enum {
+  GDN_FLOAT32 = 1,
+  GDN_BFLOAT16 = 2,
+  GDN_FLOAT16 = 3,
+  GDN_INT32 = 4,
+  GDN_INT64 = 5,
+  GDN_UINT8 = 6 /* bytes, and booleans */
+};
 
 typedef int32_t gdn_backend;
 enum {
@@ -74,7 +81,8 @@ typedef struct gdn_plan {
   size_t struct_size;
   gdn_backend backend;
   size_t workspace_bytes;
-  char reason[256]; /* why this back end, and why no faster one */
+  char reason[256];   /* why this back end, and why no faster one */
+  size_t saved_bytes; /* of gdn_chunk_gated_delta_rule_args.saved; zero for other operations */
 } gdn_plan;
 
 GDN_API const char* gdn_version(void);
@@ -84,6 +92,26 @@ GDN_API const char* gdn_last_error(void);
 
 /* "auto", "cpu", "portable" or "hopper"; null for any other value. */
 GDN_API const char* gdn_backend_name(gdn_backend backend);
+
+/* State pools, for serving. With read_slots, initial_state is a pool [S, HV, K, V]; with
+ * write_slots or checkpoint_slots, final_state is one, of any floating-point dtype. One tensor may
+ * be both. Slot numbers are int32 or int64. A slot is *void* if it is padding_slot or outside its
+ * pool.
+ *
+ * A sequence whose read slot is void is skipped: its rows of o are zero and it writes no state.
+ * A void slot is never written. A sequence may write the slot that it reads, but no slot may be
+ * written twice in one call, or written by one sequence and read by another. */
+typedef struct gdn_state_slots {
+  size_t struct_size;
+  const gdn_tensor* read_slots;        /* [N]; or [N, M] with num_accepted_tokens */
+  const gdn_tensor* write_slots;       /* [N]: for the state after the last token */
+  const gdn_tensor* has_initial_state; /* [N], uint8 or integer; 0 starts from a zero state */
+  const gdn_tensor* checkpoint_slots;  /* [N, M]: for the state after (m + 1) intervals */
+  int64_t checkpoint_interval;         /* in tokens; a multiple of 64 in the chunked operator */
+  const int64_t* padding_slot;         /* on the host; null for none */
+  /* Recurrent operator only. [N]: start from read_slots[n, num_accepted_tokens[n] - 1]. */
+  const gdn_tensor* num_accepted_tokens;
+} gdn_state_slots;
 
 /* The whole operator. For each token, with a state S of K x V for each sequence and value head:
  *
@@ -110,12 +138,76 @@ typedef struct gdn_chunk_gated_delta_rule_args {
   int32_t state_v_first;           /* both states are [N, HV, V, K] */
   int32_t tiled_heads;             /* value head j reads key head j % H, not j / (HV / H) */
   int32_t batch_invariant;         /* a sequence's bits do not depend on the rest of the batch */
+  const gdn_state_slots* slots;    /* null for a state of its own for each sequence */
+  /* out, optional: what spares the backward pass a second forward one. Contiguous uint8, aligned to
+   * 16 bytes, with at least the plan's saved_bytes. Only this build of the library can read it. */
+  const gdn_tensor* saved;
 } gdn_chunk_gated_delta_rule_args;
 
 GDN_API gdn_status gdn_chunk_gated_delta_rule(const gdn_chunk_gated_delta_rule_args* args,
                                               const gdn_context* context);
 GDN_API gdn_status gdn_chunk_gated_delta_rule_plan(const gdn_chunk_gated_delta_rule_args* args,
                                                    const gdn_context* context, gdn_plan* plan);
+
+/* The gradients of gdn_chunk_gated_delta_rule. Each has the shape and dtype of its input, and is
+ * zero for tokens outside every sequence. The same call always gives the same bits. */
+typedef struct gdn_chunk_gated_delta_rule_backward_args {
+  size_t struct_size;
+  /* The forward call, without slots. Its o and final_state are ignored, and its saved is read. */
+  const gdn_chunk_gated_delta_rule_args* forward;
+  const gdn_tensor* d_o;             /* [B, T, HV, V]; null for zeros */
+  const gdn_tensor* d_final_state;   /* in the states' layout; null for zeros */
+  const gdn_tensor* d_q;             /* out */
+  const gdn_tensor* d_k;             /* out */
+  const gdn_tensor* d_v;             /* out */
+  const gdn_tensor* d_beta;          /* out */
+  const gdn_tensor* d_g;             /* out; this and the rest are optional, and need their input */
+  const gdn_tensor* d_initial_state; /* out */
+  const gdn_tensor* d_A_log;         /* out */
+  const gdn_tensor* d_dt_bias;       /* out */
+} gdn_chunk_gated_delta_rule_backward_args;
+
+GDN_API gdn_status gdn_chunk_gated_delta_rule_backward(
+    const gdn_chunk_gated_delta_rule_backward_args* args, const gdn_context* context);
+GDN_API gdn_status
+gdn_chunk_gated_delta_rule_backward_plan(const gdn_chunk_gated_delta_rule_backward_args* args,
+                                         const gdn_context* context, gdn_plan* plan);
+
+/* The same rule token by token, for decoding and for verifying drafts. Fields are as in
+ * gdn_chunk_gated_delta_rule_args, unless they say otherwise. It is always batch invariant. */
+typedef struct gdn_fused_recurrent_gated_delta_rule_args {
+  size_t struct_size;
+  const gdn_tensor* q;
+  const gdn_tensor* k;
+  const gdn_tensor* v;
+  const gdn_tensor* g;
+  const gdn_tensor* gk;   /* [B, T, HV, K], natural log: a further decay of S's rows; optional */
+  const gdn_tensor* gv;   /* [B, T, HV, V], likewise of its columns */
+  const gdn_tensor* beta; /* [B, T, HV] or [B, T, HV, V]; null for ones */
+  const gdn_tensor* initial_state;
+  const gdn_tensor* cu_seqlens;
+  const gdn_tensor* A_log;
+  const gdn_tensor* dt_bias;
+  /* [N, M], optional: a tree of drafts. Token t of sequence n continues from the state after its
+   * token parents[n, t]; from the initial state if that is not in [0, t); from token t - 1 if t is
+   * M or more. */
+  const gdn_tensor* parents;
+  const gdn_tensor* o; /* out: v's dtype */
+  const gdn_tensor* final_state;
+  const gdn_state_slots* slots;
+  const float* scale;
+  int32_t use_qk_l2norm;
+  int32_t use_beta_sigmoid;
+  int32_t allow_neg_eigval;
+  int32_t state_v_first;
+  int32_t tiled_heads;
+} gdn_fused_recurrent_gated_delta_rule_args;
+
+GDN_API gdn_status gdn_fused_recurrent_gated_delta_rule(
+    const gdn_fused_recurrent_gated_delta_rule_args* args, const gdn_context* context);
+GDN_API gdn_status
+gdn_fused_recurrent_gated_delta_rule_plan(const gdn_fused_recurrent_gated_delta_rule_args* args,
+                                          const gdn_context* context, gdn_plan* plan);
 
 /* The stages of the chunked algorithm, one chunk of 64 tokens at a time. After gdn_chunk_cumsum,
  * g is the gate summed within its chunk, and g_last is that of the chunk's last real token. */

@@ -61,6 +61,9 @@ class CudaBackends {
     if constexpr (kOnHopper<Problem>) {
       if (backend == GDN_BACKEND_HOPPER) return cuda::hopper::workspace_bytes(problem);
     }
+    if constexpr (requires { cuda::portable::workspace_bytes(problem); }) {
+      return cuda::portable::workspace_bytes(problem);
+    }
     return 0;
   }
 

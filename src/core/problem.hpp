@@ -23,10 +23,11 @@ inline constexpr int64_t kMaxTokens = int64_t{1} << 30;     // B T
 inline constexpr int64_t kMaxHeadUnits = int64_t{1} << 25;  // N HV, and B C HV
 inline constexpr int kMaxHeads = 4096;
 
-enum class DType : int32_t { kFloat32 = 1, kBFloat16, kFloat16, kInt32, kInt64 };
+enum class DType : int32_t { kFloat32 = 1, kBFloat16, kFloat16, kInt32, kInt64, kUInt8 };
 
 GDN_HOST_DEVICE constexpr int size_of(DType dtype) {
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  if (dtype == DType::kUInt8) return 1;
   return dtype == DType::kInt64 ? 8 : 4;
 }
 
@@ -56,6 +57,60 @@ struct View {
   }
 };
 
+// An element of an integer tensor. Call it, and all that uses it, where the tensor lives.
+template <int Rank, class... Index>
+GDN_HOST_DEVICE int64_t integer_at(const View<Rank>& view, Index... index) {
+  const int64_t at = view.offset(index...);
+  if (view.dtype == DType::kInt32) return static_cast<const int32_t*>(view.data)[at];
+  if (view.dtype == DType::kInt64) return static_cast<const int64_t*>(view.data)[at];
+  return static_cast<const uint8_t*>(view.data)[at];
+}
+
+inline constexpr int kNoSlot = -1;
+
+// Which rows of initial_state and final_state a sequence uses. Each view is optional.
+struct StateSlots {
+  View<2> read;  // [sequence, column]; the column is zero without `accepted`
+  View<1> accepted;
+  View<1> has_initial_state;
+  View<1> write;
+  View<2> checkpoints;  // [sequence, m]: for the state after (m + 1) checkpoint_interval tokens
+  int read_columns = 1;
+  int checkpoint_columns = 0;
+  int checkpoint_interval = 0;
+  int initial_rows = 0;  // the lengths of the states' first axes, pooled or not
+  int final_rows = 0;
+  int padding = kNoSlot;
+  bool in_place = false;  // initial_state and final_state are one pool
+
+  GDN_HOST_DEVICE int checked(int64_t slot, int rows) const {
+    return slot < 0 || slot >= rows || slot == padding ? kNoSlot : static_cast<int>(slot);
+  }
+
+  // kNoSlot skips the sequence: its outputs are zero and it writes no state.
+  GDN_HOST_DEVICE int read_slot(int sequence) const {
+    if (!read.present()) return sequence;
+    const int64_t count = accepted.present() ? integer_at(accepted, sequence) : 1;
+    if (count < 1 || count > read_columns) return kNoSlot;
+    return checked(integer_at(read, sequence, count - 1), initial_rows);
+  }
+
+  // If not, the sequence starts from zero, whatever initial_state holds.
+  GDN_HOST_DEVICE bool reads_state(int sequence) const {
+    return !has_initial_state.present() || integer_at(has_initial_state, sequence) != 0;
+  }
+
+  // These two are for a call with a final_state, and a sequence that is not skipped.
+  GDN_HOST_DEVICE int write_slot(int sequence) const {
+    if (write.present()) return checked(integer_at(write, sequence), final_rows);
+    return checkpoints.present() ? kNoSlot : sequence;
+  }
+  GDN_HOST_DEVICE int checkpoint_slot(int sequence, int column) const {
+    if (column >= checkpoint_columns) return kNoSlot;
+    return checked(integer_at(checkpoints, sequence, column), final_rows);
+  }
+};
+
 struct ForwardProblem {
   int batch = 0;
   int tokens = 0;  // in each batch row
@@ -67,8 +122,10 @@ struct ForwardProblem {
 
   View<4> q, k, v, o;                  // [batch, token, head, column]
   View<3> g, beta;                     // [batch, token, value head]; g is optional
-  View<4> initial_state, final_state;  // [sequence, value head, key, value] in both layouts
+  View<4> initial_state, final_state;  // [slot, value head, key, value] in both layouts
   View<1> cu_seqlens, a_log, dt_bias;
+  StateSlots slots;
+  void* saved = nullptr;  // optional, and never with slots; see saved_layout.hpp
 
   float scale = 1;
   bool normalize_qk = false;
@@ -79,6 +136,32 @@ struct ForwardProblem {
 
   GDN_HOST_DEVICE int key_head_of(int value_head) const {
     return tiled_heads ? value_head % key_heads : value_head / (value_heads / key_heads);
+  }
+};
+
+// Each gradient is laid out like its tensor, whatever the caller's state layout.
+struct BackwardProblem {
+  ForwardProblem forward;      // without o, final_state or slots
+  View<4> d_o, d_final_state;  // optional
+  View<4> d_q, d_k, d_v;
+  View<3> d_beta;
+  View<3> d_g;  // this and the rest are optional
+  View<4> d_initial_state;
+  View<1> d_a_log, d_dt_bias;
+};
+
+struct RecurrentProblem {
+  ForwardProblem rule;  // rule.beta is optional
+  View<4> gk, gv;       // [batch, token, value head, column]; optional
+  View<4> value_beta;   // in place of rule.beta; optional
+  View<2> parents;      // [sequence, token]; optional
+  int parent_columns = 0;
+
+  // The token whose state this one continues from; -1 for the initial state.
+  GDN_HOST_DEVICE int parent_of(int sequence, int token) const {
+    if (token >= parent_columns) return token - 1;
+    const int64_t parent = integer_at(parents, sequence, token);
+    return parent < 0 || parent >= token ? -1 : static_cast<int>(parent);
   }
 };
 

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/error.hpp"
 #include "cpu/float_mode.hpp"
 
 namespace gdn::cpu {
@@ -120,6 +121,20 @@ void Backend::run(const Problem& problem, void* workspace) const {
 #define GDN_INSTANTIATE(Problem)                                  \
   template size_t Backend::workspace_bytes(const Problem&) const; \
   template void Backend::run(const Problem&, void*) const
+
+// Not written yet.
+template <>
+size_t Backend::workspace_bytes(const BackwardProblem&) const {
+  fail(GDN_UNSUPPORTED, "no backward yet");
+}
+template <>
+void Backend::run(const BackwardProblem&, void*) const {}
+template <>
+size_t Backend::workspace_bytes(const RecurrentProblem&) const {
+  fail(GDN_UNSUPPORTED, "no decode yet");
+}
+template <>
+void Backend::run(const RecurrentProblem&, void*) const {}
 
 GDN_INSTANTIATE(ForwardProblem);
 GDN_INSTANTIATE(CumsumProblem);

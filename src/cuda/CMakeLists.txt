@@ -7,6 +7,7 @@ set(gdn_cuda_flags
 
 # The Hopper kernels use instructions that only sm_90a has, whatever else is being built.
 add_library(gdn_hopper OBJECT
+  hopper/backward.cu
   hopper/forward.cu
   hopper/plan.cu
   hopper/recurrence_bfloat16.cu
@@ -20,17 +21,11 @@ if(GDN_BUILD_TESTS)
 endif()
 
 add_library(gdn_cuda STATIC
+  common/backward_epilogue.cu
   common/device.cpp
-  portable/chunk_cumsum.cu
-  portable/chunk_fwd_h.cu
-  portable/chunk_fwd_o.cu
-  portable/chunk_wy_matrix.cu
-  portable/forward.cu
-  portable/forward_bfloat16.cu
-  portable/forward_float16.cu
-  portable/forward_split.cu
-  portable/recompute_w_u.cu
+  portable/recurrent.cu
   $<TARGET_OBJECTS:gdn_hopper>)
+include(portable/sources.cmake)
 target_link_libraries(gdn_cuda PRIVATE CUDA::cudart_static)
 
 foreach(target gdn_hopper gdn_cuda)

@@ -23,10 +23,13 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
-// Every operation, on compute capability 8.0 and later. It needs no workspace.
+// Every operation, on compute capability 8.0 and later. Only the backward pass needs a workspace.
 namespace portable {
 const char* declines(int device);
 void run(const ForwardProblem& problem, const Launch& launch);
+size_t workspace_bytes(const BackwardProblem& problem);
+void run(const BackwardProblem& problem, const Launch& launch);
+void run(const RecurrentProblem& problem, const Launch& launch);
 void run(const CumsumProblem& problem, const Launch& launch);
 void run(const WyMatrixProblem& problem, const Launch& launch);
 void run(const RecomputeWuProblem& problem, const Launch& launch);
@@ -34,11 +37,14 @@ void run(const ChunkStateProblem& problem, const Launch& launch);
 void run(const ChunkOutputProblem& problem, const Launch& launch);
 }  // namespace portable
 
-// The whole operator, on compute capability 9.0.
+// The chunked operator and its backward pass, on compute capability 9.0.
 namespace hopper {
 const char* declines(const ForwardProblem& problem, int device);
 size_t workspace_bytes(const ForwardProblem& problem);
 void run(const ForwardProblem& problem, const Launch& launch);
+const char* declines(const BackwardProblem& problem, int device);
+size_t workspace_bytes(const BackwardProblem& problem);
+void run(const BackwardProblem& problem, const Launch& launch);
 }  // namespace hopper
 
 }  // namespace gdn::cuda

@@ -18,6 +18,11 @@ __device__ __forceinline__ float softplus(float x) {
   return (x < 0 ? 0 : x) + (e < 1 / 16.F ? series : __logf(1 + e));
 }
 
+// A head's A_log or dt_bias; zero if the call has none.
+__device__ __forceinline__ float parameter_of(const View<1>& view, int head) {
+  return view.present() ? widen(load_bits(view, view.offset(head)), view.dtype) : 0.0F;
+}
+
 // Tokens count from the start of the sequence.
 class GateReader {
  public:

@@ -59,4 +59,8 @@ __device__ __forceinline__ Value warp_running_sum(Value value) {
   return value;
 }
 
+__device__ __forceinline__ float warp_sum(float value) {
+  return __shfl_sync(kAllLanes, warp_running_sum(value), kWarpSize - 1);
+}
+
 }  // namespace gdn::cuda

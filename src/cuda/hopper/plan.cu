@@ -20,10 +20,6 @@ struct Shared {
   float partial[kWarps];
 };
 
-__device__ __forceinline__ float warp_sum(float value) {
-  return __shfl_sync(kAllLanes, warp_running_sum(value), kWarpSize - 1);
-}
-
 // The history of one unit before a cut, as the whole block sees it.
 class History {
  public:
