@@ -48,7 +48,9 @@ add_library(gated_delta SHARED
   src/api/entry_points.cpp
   src/core/layout.cpp
   src/core/tensor_checker.cpp
-  src/core/validate.cpp)
+  src/core/validate_rule.cpp
+  src/core/validate_slots.cpp
+  src/core/validate_stages.cpp)
 add_library(gated_delta::gated_delta ALIAS gated_delta)
 target_include_directories(gated_delta PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

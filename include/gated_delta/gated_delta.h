@@ -56,7 +56,8 @@ enum {
 };
 
 /* A view of the caller's memory. Strides count elements. An output shares no element with itself
- * or with any other tensor of the call. */
+ * or with any other tensor of the call, except that final_state may be the very view that
+ * initial_state is, which updates it in place. */
 typedef struct gdn_tensor {
   void* data;
   gdn_dtype dtype;
@@ -106,7 +107,7 @@ typedef struct gdn_state_slots {
   const gdn_tensor* read_slots;        /* [N]; or [N, M] with num_accepted_tokens */
   const gdn_tensor* write_slots;       /* [N]: for the state after the last token */
   const gdn_tensor* has_initial_state; /* [N], uint8 or integer; 0 starts from a zero state */
-  const gdn_tensor* checkpoint_slots;  /* [N, M]: for the state after (m + 1) intervals */
+  const gdn_tensor* checkpoint_slots;  /* [N, M]: for the state after m + 1 whole intervals */
   int64_t checkpoint_interval;         /* in tokens; a multiple of 64 in the chunked operator */
   const int64_t* padding_slot;         /* on the host; null for none */
   /* Recurrent operator only. [N]: start from read_slots[n, num_accepted_tokens[n] - 1]. */
@@ -130,7 +131,7 @@ typedef struct gdn_chunk_gated_delta_rule_args {
   const gdn_tensor* A_log;         /* [HV]; makes the gate -exp(A_log) softplus(g + dt_bias) */
   const gdn_tensor* dt_bias;       /* [HV], optional beside A_log */
   const gdn_tensor* o;             /* out: [B, T, HV, V], q's dtype; zero outside every sequence */
-  const gdn_tensor* final_state;   /* out: [N, HV, K, V], float32; optional */
+  const gdn_tensor* final_state;   /* out: [N, HV, K, V], float32 unless in place; optional */
   const float* scale;              /* on the host; null for K^-0.5 */
   int32_t use_qk_l2norm;           /* q and k become x / sqrt(sum x^2 + 1e-6) */
   int32_t use_beta_sigmoid;        /* beta becomes sigmoid(beta) */

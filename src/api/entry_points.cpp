@@ -6,8 +6,8 @@
 
 #include "api/backend_choice.hpp"
 #include "api/backends.hpp"
-#include "api/sized_struct.hpp"
 #include "core/error.hpp"
+#include "core/sized_struct.hpp"
 #include "core/validate.hpp"
 #include "gated_delta/gated_delta.h"
 
@@ -90,6 +90,7 @@ gdn_status plan(const Args* args, const gdn_context* given_context, gdn_plan* de
       const Choice choice = choose_backend(candidates, context.backend);
       result.backend = choice.chosen->backend;
       result.workspace_bytes = planned_bytes(backends, result.backend, call);
+      result.saved_bytes = call.saved_bytes;
       explain(choice, candidates, result.reason);
     });
     write_struct(result, destination);
@@ -117,6 +118,8 @@ const char* gdn_backend_name(gdn_backend backend) {
   }
 
 GDN_DEFINE_OPERATION(gdn_chunk_gated_delta_rule)
+GDN_DEFINE_OPERATION(gdn_chunk_gated_delta_rule_backward)
+GDN_DEFINE_OPERATION(gdn_fused_recurrent_gated_delta_rule)
 GDN_DEFINE_OPERATION(gdn_chunk_cumsum)
 GDN_DEFINE_OPERATION(gdn_chunk_wy_matrix)
 GDN_DEFINE_OPERATION(gdn_recompute_w_u)

@@ -12,22 +12,6 @@ namespace {
 
 int64_t element_bytes(const gdn_tensor& tensor) { return size_of(DType{tensor.dtype}); }
 
-struct ByteRange {
-  uintptr_t lowest;
-  uintptr_t highest;
-};
-
-ByteRange range_of(const gdn_tensor& tensor) {
-  const int64_t bytes = element_bytes(tensor);
-  const auto origin = reinterpret_cast<uintptr_t>(tensor.data);
-  ByteRange range{origin, origin + bytes - 1};
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * bytes;
-    (reach < 0 ? range.lowest : range.highest) += reach;
-  }
-  return range;
-}
-
 struct Axis {
   int64_t step = 0;  // |stride|
   int64_t last = 0;  // the highest index
@@ -66,11 +50,31 @@ bool is_addressable(const gdn_tensor& tensor) {
   return span < 0x1p56;
 }
 
+ByteRange range_of(const gdn_tensor& tensor) {
+  const int64_t bytes = element_bytes(tensor);
+  const auto origin = reinterpret_cast<uintptr_t>(tensor.data);
+  ByteRange range{origin, origin + bytes - 1};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * bytes;
+    (reach < 0 ? range.lowest : range.highest) += reach;
+  }
+  return range;
+}
+
 bool strides_nest(const gdn_tensor& tensor) {
   int64_t covered = 0;
   for (const Axis& axis : sorted_axes(tensor)) {
     if (axis.last > 0 && axis.step <= covered) return false;
     covered += axis.last * axis.step;
+  }
+  return true;
+}
+
+bool same_view(const gdn_tensor& a, const gdn_tensor& b) {
+  if (a.data != b.data || a.dtype != b.dtype || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis]) return false;
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }
   return true;
 }

@@ -22,6 +22,7 @@ inline constexpr float kLowestGate = -100.0F;
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;     // B T
 inline constexpr int64_t kMaxHeadUnits = int64_t{1} << 25;  // N HV, and B C HV
 inline constexpr int kMaxHeads = 4096;
+inline constexpr int64_t kMaxSlots = INT32_MAX;
 
 enum class DType : int32_t { kFloat32 = 1, kBFloat16, kFloat16, kInt32, kInt64, kUInt8 };
 
@@ -76,12 +77,12 @@ struct StateSlots {
   View<1> write;
   View<2> checkpoints;  // [sequence, m]: for the state after (m + 1) checkpoint_interval tokens
   int read_columns = 1;
-  int checkpoint_columns = 0;
+  int checkpoint_columns = 0;  // times the interval, at most the problem's tokens
   int checkpoint_interval = 0;
   int initial_rows = 0;  // the lengths of the states' first axes, pooled or not
   int final_rows = 0;
   int padding = kNoSlot;
-  bool in_place = false;  // initial_state and final_state are one pool
+  bool in_place = false;  // initial_state and final_state are one tensor, pooled or not
 
   GDN_HOST_DEVICE int checked(int64_t slot, int rows) const {
     return slot < 0 || slot >= rows || slot == padding ? kNoSlot : static_cast<int>(slot);
@@ -174,10 +175,7 @@ struct Span {
 
 // cu_seqlens[index], clamped so that no offset leads out of bounds. Call it where the offsets live.
 GDN_HOST_DEVICE inline int packed_offset(const ForwardProblem& p, int index) {
-  const int64_t at = p.cu_seqlens.offset(index);
-  const int64_t offset = p.cu_seqlens.dtype == DType::kInt32
-                             ? static_cast<const int32_t*>(p.cu_seqlens.data)[at]
-                             : static_cast<const int64_t*>(p.cu_seqlens.data)[at];
+  const int64_t offset = integer_at(p.cu_seqlens, index);
   if (offset < 0) return 0;
   return offset > p.tokens ? p.tokens : static_cast<int>(offset);
 }

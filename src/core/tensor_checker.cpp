@@ -4,10 +4,13 @@
 #include <string>
 
 #include "core/error.hpp"
-#include "core/layout.hpp"
 
 namespace gdn {
 namespace {
+
+static_assert(DType{GDN_FLOAT32} == DType::kFloat32 && DType{GDN_UINT8} == DType::kUInt8);
+
+constexpr int kBytesAlignment = 16;
 
 // Stands in for null data, so that a tensor that was given is present() and counts as aligned.
 alignas(kWorkspaceAlignment) char placeholder;
@@ -26,13 +29,19 @@ std::string list(std::span<const int64_t> numbers) {
 }
 
 std::string dtype_name(gdn_dtype dtype) {
-  constexpr std::array kNames = {"float32", "bfloat16", "float16", "int32", "int64"};
-  if (dtype < GDN_FLOAT32 || dtype > GDN_INT64) return std::to_string(dtype) + " (unknown)";
+  constexpr std::array kNames = {"float32", "bfloat16", "float16", "int32", "int64", "uint8"};
+  if (dtype < GDN_FLOAT32 || dtype > GDN_UINT8) return std::to_string(dtype) + " (unknown)";
   return kNames[dtype - GDN_FLOAT32];
 }
 
 std::string device_name(int device) {
   return device == GDN_DEVICE_CPU ? "cpu" : "cuda:" + std::to_string(device);
+}
+
+void check_alignment(const Argument& argument, int alignment) {
+  const void* data = argument.tensor->data;
+  if ((reinterpret_cast<uintptr_t>(data) & (alignment - 1)) == 0) return;
+  reject(argument.name, "got data at ", data, ", expected a multiple of ", alignment);
 }
 
 }  // namespace
@@ -58,10 +67,10 @@ void TensorChecker::check_floating(const Argument& argument) {
   reject(argument.name, "got dtype ", dtype_name(dtype), ", expected float32, bfloat16 or float16");
 }
 
-void TensorChecker::check_integer(const Argument& argument) {
+void TensorChecker::check_integer(const Argument& argument, const char* expected) {
   const gdn_dtype dtype = argument.tensor->dtype;
   if (dtype == GDN_INT32 || dtype == GDN_INT64) return;
-  reject(argument.name, "got dtype ", dtype_name(dtype), ", expected int32 or int64");
+  reject(argument.name, "got dtype ", dtype_name(dtype), ", expected ", expected);
 }
 
 void TensorChecker::check_dtype(const Argument& argument, DTypeOf like) {
@@ -83,41 +92,58 @@ void TensorChecker::check_device(const Argument& argument) const {
   }
 }
 
-void TensorChecker::check_no_overlap(const Argument& output) const {
+void TensorChecker::check_no_overlap(const Seen& output, const gdn_tensor* updated) const {
   const gdn_tensor& tensor = *output.tensor;
   if (!strides_nest(tensor)) {
     reject(output.name, "got strides ", list(strides(tensor)), " for shape ", list(shape(tensor)),
            ", expected an output that does not overlap itself");
   }
-  if (tensor.data == nullptr) return;
-  for (const Argument& other : std::span(seen_).first(count_)) {
-    if (other.tensor->data == nullptr || is_empty(*other.tensor)) continue;
+  if (!output.has_memory) return;
+  for (const Seen& other : std::span(seen_).first(count_)) {
+    if (!other.has_memory || !other.range.meets(output.range) || other.tensor == updated) continue;
     if (plainly_overlap(tensor, *other.tensor)) {
       reject(output.name, "got memory that overlaps ", other.name, ", expected memory of its own");
     }
   }
 }
 
-void* TensorChecker::check_memory(const Argument& argument, bool is_output) {
+void* TensorChecker::check_memory(const Argument& argument, bool is_output,
+                                  const gdn_tensor* updated) {
   const gdn_tensor& tensor = *argument.tensor;
   check_device(argument);
+  Seen seen{argument.name, &tensor, false, {}};
   if (!is_empty(tensor)) {
     if (tensor.data == nullptr && purpose_ == Purpose::kRun) {
       reject(argument.name, "got null data, expected memory for shape ", list(shape(tensor)));
     }
-    const int alignment = size_of(DType{tensor.dtype});
-    if ((reinterpret_cast<uintptr_t>(tensor.data) & (alignment - 1)) != 0) {
-      reject(argument.name, "got data at ", tensor.data, ", expected a multiple of ", alignment);
-    }
+    check_alignment(argument, size_of(DType{tensor.dtype}));
     if (!is_addressable(tensor)) {
       reject(argument.name, "got strides ", list(strides(tensor)),
              ", expected elements less than 2^56 apart");
     }
-    if (is_output) check_no_overlap(argument);
+    seen.has_memory = tensor.data != nullptr;
+    seen.range = range_of(tensor);
+    if (is_output) check_no_overlap(seen, updated);
     has_output_elements_ |= is_output;
   }
-  seen_.at(count_++) = argument;
+  seen_.at(count_++) = seen;
   return tensor.data == nullptr ? &placeholder : tensor.data;
+}
+
+void* TensorChecker::bytes(const Argument& argument, size_t least, bool is_output) {
+  const int64_t length = shape_of(argument, 1)[0];
+  const gdn_tensor& tensor = *argument.tensor;
+  if (tensor.dtype != GDN_UINT8) {
+    reject(argument.name, "got dtype ", dtype_name(tensor.dtype), ", expected uint8");
+  }
+  if (length < 0 || (purpose_ == Purpose::kRun && static_cast<size_t>(length) < least)) {
+    reject(argument.name, "got ", length, " bytes, expected at least ", least);
+  }
+  if (length > 1 && tensor.strides[0] != 1) {
+    reject(argument.name, "got strides ", list(strides(tensor)), ", expected contiguous bytes");
+  }
+  check_alignment(argument, kBytesAlignment);
+  return check_memory(argument, is_output, nullptr);
 }
 
 }  // namespace gdn

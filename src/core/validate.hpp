@@ -13,9 +13,14 @@ struct Call {
   Problem problem;
   int device;
   bool has_output_elements;
+  size_t saved_bytes = 0;
 };
 
 Call<ForwardProblem> validate(const gdn_chunk_gated_delta_rule_args& args, Purpose purpose);
+Call<BackwardProblem> validate(const gdn_chunk_gated_delta_rule_backward_args& args,
+                               Purpose purpose);
+Call<RecurrentProblem> validate(const gdn_fused_recurrent_gated_delta_rule_args& args,
+                                Purpose purpose);
 Call<CumsumProblem> validate(const gdn_chunk_cumsum_args& args, Purpose purpose);
 Call<WyMatrixProblem> validate(const gdn_chunk_wy_matrix_args& args, Purpose purpose);
 Call<RecomputeWuProblem> validate(const gdn_recompute_w_u_args& args, Purpose purpose);

@@ -126,8 +126,11 @@ TEST_P(Validation, SizesPastTheLimits) {
 }
 
 TEST_P(Validation, OutputsThatOverlap) {
-  expect_refused([](ForwardCall& c) { c.args.final_state = c.args.initial_state; },
-                 "final_state: got memory that overlaps initial_state");
+  expect_refused(
+      [](ForwardCall& c) {
+        c["final_state"].view.data = static_cast<char*>(c.args.initial_state->data) + 4;
+      },
+      "final_state: got memory that overlaps initial_state");
   expect_refused([](ForwardCall& c) { c["o"].view.data = static_cast<char*>(c.args.v->data) - 6; },
                  "o: got memory that overlaps v");
   expect_refused([](ForwardCall& c) { c["final_state"].view.data = c.args.o->data; },
