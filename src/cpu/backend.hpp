@@ -18,12 +18,16 @@ class Backend {
 
   const char* description() const { return instruction_set_.description; }
 
-  // One scratch area for each thread, whose size depends on K and V alone.
+  // One scratch area for each thread, whose size depends on K, V and the size of a tree of drafts.
   template <class Problem>
   size_t workspace_bytes(const Problem& problem) const;
 
   template <class Problem>
   void run(const Problem& problem, void* workspace) const;
+
+  // The backward pass also keeps a state for every few hundred tokens.
+  size_t workspace_bytes(const BackwardProblem& problem) const;
+  void run(const BackwardProblem& problem, void* workspace) const;
 
  private:
   const InstructionSet& instruction_set_;

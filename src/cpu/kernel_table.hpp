@@ -1,4 +1,4 @@
-// What the scheduler in backend.cpp and the kernels of one instruction set agree on.
+// What the scheduler and the kernels of one instruction set agree on.
 #pragma once
 
 #include <cstddef>
@@ -7,18 +7,75 @@
 
 namespace gdn::cpu {
 
+// Matrices in scratch memory are padded with zeros to multiples of this, so no loop has a
+// remainder.
+inline constexpr int kTileStep = 16;
 // Value columns are dealt to tasks in multiples of this.
 inline constexpr int kColumnBlock = 32;
 
+constexpr int round_up(int count, int step) { return ceil_div(count, step) * step; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+// The tokens of `sequence` from `offset` on, `length` at most.
+constexpr Span chunk_of(Span sequence, int offset, int length) {
+  return {sequence.batch, sequence.begin + offset, smaller(sequence.length - offset, length)};
+}
+
+// Of one head's state in scratch memory.
+constexpr size_t state_floats(const ForwardProblem& p) {
+  return size_t{1} * round_up(p.key_dim, kTileStep) * round_up(p.value_dim, kColumnBlock);
+}
+
 // The work of one thread at one time: some tokens and value columns of one head. No output's bits
-// depend on how the columns are dealt.
+// depend on how the work is dealt.
 struct Task {
   Span span;  // a whole sequence, or one chunk for a stage that carries no state
   int sequence = 0;
-  int head = 0;
+  int head = 0;  // a key head in a GradientsProblem, otherwise a value head
   int first_column = 0;
   int columns = 0;
+  int first_segment = 0;  // this and the next are for a GradientsProblem
+  int last_segment = 0;
 };
+
+// What a token adds to the gradients of A_log and dt_bias.
+struct ParameterTerms {
+  float a_log;
+  float dt_bias;
+};
+
+// The backward pass cuts sequences into segments, and keeps what crosses each cut: the state, and
+// the state's gradient, or *adjoint*. A segment's length changes no bit of the result.
+struct SegmentedProblem : BackwardProblem {
+  int segment_tokens = 0;
+  bool split = false;  // each segment is a task, so the adjoints are found beforehand
+  float* states = nullptr;
+  float* adjoints = nullptr;        // unless split, each replaces its cut's state once that is used
+  ParameterTerms* terms = nullptr;  // [value head, batch, token]; present with A_log
+
+  // A sequence of no tokens has one, which passes the adjoint on.
+  int segments(Span sequence) const {
+    return sequence.length == 0 ? 1 : ceil_div(sequence.length, segment_tokens);
+  }
+  int cuts_per_row() const { return segments({.length = forward.tokens}) - 1; }
+
+  // The offset in `states` or `adjoints` of the cut before a segment other than the first. Cuts of
+  // packed sequences are a segment or more apart, so their rounded positions differ.
+  size_t cut_before(Span sequence, int segment, int head) const {
+    const size_t cut =
+        size_t{1} * sequence.batch * cuts_per_row() + sequence.begin / segment_tokens + segment - 1;
+    return (cut * forward.value_heads + head) * state_floats(forward);
+  }
+
+  ParameterTerms* terms_of(Span span, int head) const {
+    return terms + (int64_t{head} * forward.batch + span.batch) * forward.tokens + span.begin;
+  }
+};
+
+// The three phases of the backward pass.
+struct StateScanProblem : SegmentedProblem {};
+struct AdjointScanProblem : SegmentedProblem {};
+struct GradientsProblem : SegmentedProblem {};
 
 template <class Problem>
 struct Kernel {
@@ -27,6 +84,10 @@ struct Kernel {
 };
 
 struct KernelTable : Kernel<ForwardProblem>,
+                     Kernel<RecurrentProblem>,
+                     Kernel<StateScanProblem>,
+                     Kernel<AdjointScanProblem>,
+                     Kernel<GradientsProblem>,
                      Kernel<CumsumProblem>,
                      Kernel<WyMatrixProblem>,
                      Kernel<RecomputeWuProblem>,

@@ -3,7 +3,9 @@
 // The linker keeps one copy of an inline function, and it could be this unit's AVX-512 copy. So the
 // kernels call nothing outside their namespace but libm and functions small enough to be inlined.
 #include "cpu/kernel_table.hpp"
+#include "cpu/kernels/backward.hpp"
 #include "cpu/kernels/forward.hpp"
+#include "cpu/kernels/recurrent.hpp"
 #include "cpu/kernels/stages.hpp"
 
 namespace gdn::cpu::GDN_ISA {
@@ -26,8 +28,9 @@ constexpr Kernel<Problem> kernel() {
 
 }  // namespace
 
-constinit const KernelTable kKernels{kernel<Forward>(),    kernel<Cumsum>(),
-                                     kernel<WyMatrix>(),   kernel<RecomputeWu>(),
-                                     kernel<ChunkState>(), kernel<ChunkOutput>()};
+constinit const KernelTable kKernels{
+    kernel<Forward>(),    kernel<Recurrent>(),  kernel<StateScan>(), kernel<AdjointScan>(),
+    kernel<Gradients>(),  kernel<Cumsum>(),     kernel<WyMatrix>(),  kernel<RecomputeWu>(),
+    kernel<ChunkState>(), kernel<ChunkOutput>()};
 
 }  // namespace gdn::cpu::GDN_ISA

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "cpu/kernel_table.hpp"
-#include "cpu/kernels/tile.hpp"
+#include "cpu/kernels/product.hpp"
 #include "cpu/kernels/transfer.hpp"
 
 namespace gdn::cpu::GDN_ISA {
@@ -18,6 +18,22 @@ inline void apply_causal_decay(Tile scores, const ChunkScalars& g, int tokens) {
     const int visible = i < tokens ? i + 1 : 0;
     for (int j = 0; j + 1 < visible; ++j) scores[i][j] *= std::exp(g[i] - g[j]);
     for (int j = visible; j < kChunk; ++j) scores[i][j] = 0;
+  }
+}
+
+// x = (I + strict_lower(l))^-1 x, by forward substitution: stable where a power series is not.
+inline void solve_unit_lower(Tile l, Tile x) {
+  constexpr int kVectors = kPanel / kLanes;
+  for (int column = 0; column < x.columns; column += kPanel) {
+    for (int i = 1; i < x.rows; ++i) {
+      Vector row[kVectors];
+      for (int n = 0; n < kVectors; ++n) row[n] = vector_at(x[i] + column + n * kLanes);
+      for (int j = 0; j < i; ++j) {
+        for (int n = 0; n < kVectors; ++n)
+          row[n] -= l[i][j] * vector_at(x[j] + column + n * kLanes);
+      }
+      for (int n = 0; n < kVectors; ++n) vector_at(x[i] + column + n * kLanes) = row[n];
+    }
   }
 }
 
@@ -105,7 +121,6 @@ struct ChunkState {
   ChunkState(const Problem& problem, Arena& arena)
       : p(problem),
         keys(arena.take(kChunk, p.shape.key_dim)),
-        k_transposed(arena.take(p.shape.key_dim, kChunk)),
         all_values(arena.take(kChunk, p.shape.value_dim)),
         whole_state(arena.take(p.shape.key_dim, p.shape.value_dim)) {}
 
@@ -122,7 +137,7 @@ struct ChunkState {
       load(token_rows(p.u, chunk, task.head, task.columns, task.first_column), values);
       load(token_rows(p.w, chunk, task.head, key_dim), keys);
       for (int i = 0; i < chunk.length; ++i) scale_row(keys, i, -1);
-      multiply_add(keys, state, values, 1);
+      multiply_add(keys, state, values);
       store(values, token_rows(p.v_new, chunk, task.head, task.columns, task.first_column));
       if (offset + kChunk >= task.span.length) break;  // no output holds the last state
 
@@ -130,14 +145,13 @@ struct ChunkState {
       const float g_last = g[kChunk - 1];
       for (int i = 0; i + 1 < kChunk; ++i) scale_row(values, i, std::exp(g_last - g[i]));
       load(token_rows(p.k, chunk, task.head, key_dim), keys);
-      transpose(keys, k_transposed);
-      multiply_add(k_transposed, values, state, std::exp(g_last));
+      multiply_add(Transposed{keys}, values, std::exp(g_last), state, state);
     }
   }
 
   const Problem& p;
   Tile keys;  // -w, then k
-  Tile k_transposed, all_values, whole_state;
+  Tile all_values, whole_state;
 };
 
 struct ChunkOutput {
@@ -167,10 +181,10 @@ struct ChunkOutput {
     apply_causal_decay(scores, g, chunk.length);
     for (int i = 0; i < chunk.length; ++i) {
       scale_row(scores, i, p.scale);
-      scale_row(q, i, std::exp(g[i]));
+      scale_row(q, i, p.scale * std::exp(g[i]));
     }
     multiply(q, h, o);
-    multiply_add(scores, v_new, o, p.scale);
+    multiply_add(scores, v_new, o);
     store(o, token_rows(p.o, chunk, task.head, p.shape.value_dim));
   }
 

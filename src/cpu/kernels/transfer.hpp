@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "core/float_formats.hpp"
 #include "core/problem.hpp"
+#include "cpu/formats.hpp"
 #include "cpu/kernels/tile.hpp"
 
 namespace gdn::cpu::GDN_ISA {
@@ -18,6 +18,23 @@ struct Slice {
   int64_t column_stride;
   int rows;
   int columns;
+
+  Slice transposed() const {
+    return {data, dtype, origin, column_stride, row_stride, columns, rows};
+  }
+
+  // The part from (row, column) on, of these sizes at most.
+  Slice part(int row, int column, int most_rows, int most_columns) const {
+    return {data,
+            dtype,
+            origin + row * row_stride + column * column_stride,
+            row_stride,
+            column_stride,
+            smaller(rows - row, most_rows),
+            smaller(columns - column, most_columns)};
+  }
+
+  bool is_column_major() const { return row_stride == 1 && column_stride != 1; }
 };
 
 // [token, column] of one head of a [B, T, H, D] tensor.
@@ -40,13 +57,6 @@ Slice state_rows(const View<Rank>& view, int64_t origin, int keys, int columns) 
           keys,      columns};
 }
 
-template <class Visit>
-void with_format(DType dtype, Visit visit) {
-  if (dtype == DType::kBFloat16) return visit(BFloat16{});
-  if (dtype == DType::kFloat16) return visit(Float16{});
-  visit(Float32{});
-}
-
 // Calls visit(format, tensor element, tile element) on each element of the slice.
 template <class Visit>
 void for_each_element(const Slice& slice, Tile tile, Visit visit) {
@@ -66,24 +76,57 @@ void for_each_element(const Slice& slice, Tile tile, Visit visit) {
   });
 }
 
+// Calls visit(a square of the slice, transposed; the same square of the tile; a spare square).
+template <class Visit>
+void for_each_square(const Slice& slice, Tile tile, Visit visit) {
+  alignas(64) float spare[kTileStep * kTileStep];
+  for (int column = 0; column < slice.columns; column += kTileStep) {
+    for (int row = 0; row < slice.rows; row += kTileStep) {
+      visit(slice.part(row, column, kTileStep, kTileStep).transposed(),
+            tile.row_range(row, kTileStep).column_range(column, kTileStep),
+            Tile{spare, kTileStep, kTileStep, kTileStep});
+    }
+  }
+}
+
 // The rest of the tile becomes zero.
-inline void load(const Slice& from, Tile to) {
+[[gnu::noinline]] inline void load(const Slice& from, Tile to) {
   if (from.rows < to.rows || from.columns < to.columns) fill_zero(to);
+  if (from.is_column_major() && from.rows > 1) {
+    return for_each_square(from, to, [](const Slice& outside, Tile inside, Tile spare) {
+      load(outside, spare);
+      transpose(spare, inside);
+    });
+  }
   for_each_element(from, to, [](auto format, const auto& outside, float& inside) {
     inside = format.decode(outside);
   });
 }
 
-inline void store(Tile from, const Slice& to) {
+[[gnu::noinline]] inline void store(Tile from, const Slice& to) {
+  if (to.is_column_major() && to.rows > 1) {
+    return for_each_square(to, from, [](const Slice& outside, Tile inside, Tile spare) {
+      transpose(inside, spare);
+      store(spare, outside);
+    });
+  }
   for_each_element(to, from, [](auto format, auto& outside, const float& inside) {
     outside = format.encode(inside);
   });
 }
 
-inline float load_scalar(const View<1>& view, int index) {
+// An absent tensor counts as zeros.
+inline void load_or_zero(const Slice& from, Tile to) {
+  if (from.data == nullptr) return fill_zero(to);
+  load(from, to);
+}
+
+template <int Rank, class... Index>
+float load_scalar(const View<Rank>& view, Index... index) {
   float value = 0;
   with_format(view.dtype, [&]<class Format>(Format) {
-    value = Format::decode(static_cast<typename Format::Storage*>(view.data)[view.offset(index)]);
+    value =
+        Format::decode(static_cast<typename Format::Storage*>(view.data)[view.offset(index...)]);
   });
   return value;
 }
@@ -99,13 +142,7 @@ struct TokenScalars {
   float& operator[](int token) { return values[token]; }
   float operator[](int token) const { return values[token]; }
 
-  alignas(Vector) float values[Tokens] = {};
+  alignas(64) float values[Tokens] = {};
 };
-
-// The tokens of `sequence` from `offset` on, `length` at most.
-inline Span chunk_of(Span sequence, int offset, int length) {
-  const int remaining = sequence.length - offset;
-  return {sequence.batch, sequence.begin + offset, remaining < length ? remaining : length};
-}
 
 }  // namespace gdn::cpu::GDN_ISA

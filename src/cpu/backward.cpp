@@ -1,0 +1,142 @@
+// Schedules the backward pass, whose phases kernels/backward.hpp describes.
+#include <algorithm>
+
+#include "cpu/backend.hpp"
+#include "cpu/formats.hpp"
+#include "cpu/padding.hpp"
+#include "cpu/tasks.hpp"
+
+namespace gdn::cpu {
+namespace {
+
+// A thread holds the state before each chunk of one segment; the workspace holds one at each cut.
+constexpr int kLongestSegment = 512;
+constexpr int kShortestSegment = 64;
+
+// A chain is all segments of a sequence and key head. Splitting chains lets any number of threads
+// share them, but adds the adjoint scan: 11 products with the state for each token, instead of 8.
+SegmentedProblem segmented(const BackwardProblem& problem, int threads) {
+  const ForwardProblem& p = problem.forward;
+  const int64_t chains = int64_t{p.sequences} * p.key_heads;
+  SegmentedProblem b{problem};
+  b.segment_tokens = kLongestSegment;
+  b.split = 11 * chains < 8 * ceil_div(chains, threads) * threads;
+  const auto tasks = [&] { return int64_t{p.batch} * p.key_heads * (b.cuts_per_row() + 1); };
+  while (b.split && b.segment_tokens > kShortestSegment && tasks() < 4 * threads)
+    b.segment_tokens /= 2;
+  return b;
+}
+
+// The workspace holds the states, the adjoints if split, the parameters' terms, then scratch.
+class Schedule {
+ public:
+  Schedule(const KernelTable& kernels, const BackwardProblem& problem, int threads)
+      : kernels_(kernels), threads_(threads), b_(segmented(problem, threads)), p_(b_.forward) {}
+
+  size_t workspace_floats() const {
+    return shared_floats() + std::max(scan(StateScanProblem{b_}).scratch_floats(),
+                                      gradients(GradientsProblem{b_}).scratch_floats());
+  }
+
+  void run(float* workspace) {
+    b_.states = workspace;
+    b_.adjoints = b_.split ? workspace + cut_floats() : workspace;
+    if (p_.a_log.present())
+      b_.terms = reinterpret_cast<ParameterTerms*>(b_.adjoints + cut_floats());
+    float* scratch = workspace + shared_floats();
+
+    const auto has_cuts = [&](Task& task) {
+      task.span = span_of(p_, task.sequence);
+      return b_.segments(task.span) > 1;
+    };
+    if (b_.cuts_per_row() > 0) {
+      scan(StateScanProblem{b_}).run(scratch, has_cuts);
+      if (b_.split) scan(AdjointScanProblem{b_}).run(scratch, has_cuts);
+    }
+    gradients(GradientsProblem{b_}).run(scratch, [&](Task& task) {
+      task.first_segment = task.sequence % parts();
+      task.sequence /= parts();
+      task.span = span_of(p_, task.sequence);
+      task.last_segment = b_.split ? task.first_segment : b_.segments(task.span) - 1;
+      return task.last_segment < b_.segments(task.span);
+    });
+    if (p_.a_log.present()) sum_parameter_terms();
+  }
+
+ private:
+  // Tasks for each chain. Those past the end of a packed sequence are empty.
+  int parts() const { return b_.split ? b_.cuts_per_row() + 1 : 1; }
+
+  size_t cut_floats() const {
+    return state_floats(p_) * p_.value_heads * p_.batch * b_.cuts_per_row();
+  }
+
+  size_t shared_floats() const {
+    const size_t terms = p_.a_log.present() ? size_t{1} * p_.value_heads * p_.batch * p_.tokens : 0;
+    const size_t term_floats = terms * sizeof(ParameterTerms) / sizeof(float);
+    return (b_.split ? 2 : 1) * cut_floats() + ceil_div(term_floats, kTileStep) * kTileStep;
+  }
+
+  // Both scans take the same scratch.
+  template <class Problem>
+  Phase<Problem> scan(const Problem& problem) const {
+    return {kernels_, problem, slab_grid(p_.sequences, p_.value_heads, p_.value_dim, threads_),
+            threads_};
+  }
+
+  Phase<GradientsProblem> gradients(const GradientsProblem& problem) const {
+    return {kernels_,
+            problem,
+            {p_.sequences * parts(), p_.key_heads, p_.value_dim, p_.value_dim},
+            threads_};
+  }
+
+  static void store_parameter(const View<1>& view, int head, double value) {
+    if (!view.present()) return;
+    with_format(view.dtype, [&]<class Format>(Format) {
+      static_cast<typename Format::Storage*>(view.data)[view.offset(head)] =
+          Format::encode(static_cast<float>(value));
+    });
+  }
+
+  void sum_parameter_terms() const {
+    const KernelFloatMode mode;
+    for (int head = 0; head < p_.value_heads; ++head) {
+      double a_log = 0;
+      double dt_bias = 0;
+      for (int sequence = 0; sequence < p_.sequences; ++sequence) {
+        const Span span = span_of(p_, sequence);
+        const ParameterTerms* terms = b_.terms_of(span, head);
+        for (int token = 0; token < span.length; ++token) {
+          a_log += terms[token].a_log;
+          dt_bias += terms[token].dt_bias;
+        }
+      }
+      store_parameter(b_.d_a_log, head, a_log);
+      store_parameter(b_.d_dt_bias, head, dt_bias);
+    }
+  }
+
+  const KernelTable& kernels_;
+  int threads_;
+  SegmentedProblem b_;
+  const ForwardProblem& p_;
+};
+
+}  // namespace
+
+size_t Backend::workspace_bytes(const BackwardProblem& problem) const {
+  return Schedule(*instruction_set_.kernels, problem, threads_).workspace_floats() * sizeof(float);
+}
+
+void Backend::run(const BackwardProblem& b, void* workspace) const {
+  const ForwardProblem& p = b.forward;
+  Schedule(*instruction_set_.kernels, b, threads_).run(static_cast<float*>(workspace));
+  zero_padding(p, b.d_q, p.key_heads, p.key_dim);
+  zero_padding(p, b.d_k, p.key_heads, p.key_dim);
+  zero_padding(p, b.d_v, p.value_heads, p.value_dim);
+  zero_padding(p, b.d_beta, p.value_heads);
+  zero_padding(p, b.d_g, p.value_heads);
+}
+
+}  // namespace gdn::cpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/float_formats.hpp"
+#include "core/problem.hpp"
+
+namespace gdn::cpu {
+
+// Calls visit(format) with the format of a floating-point dtype.
+template <class Visit>
+[[gnu::always_inline]] inline void with_format(DType dtype, Visit visit) {
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  visit(Float32{});
+}
+
+}  // namespace gdn::cpu

@@ -1,0 +1,226 @@
+// The three phases of the backward pass. The two scans find the state and its adjoint at each cut
+// between segments. Gradients rebuilds a segment's states, then walks back through its chunks.
+//
+// The scans and Gradients take the same steps, so a cut changes no bit. A task of Gradients has all
+// value columns and value heads of a key head, so it alone sums dq and dk, in a fixed order.
+#pragma once
+
+#include "cpu/kernel_table.hpp"
+#include "cpu/kernels/chunk.hpp"
+#include "cpu/kernels/chunk_gradients.hpp"
+#include "cpu/kernels/state.hpp"
+
+namespace gdn::cpu::GDN_ISA {
+
+// The task's columns in `states` or `adjoints`, at the cut before a segment.
+inline PanelledState cut_state(const SegmentedProblem& b, float* cuts, const Task& task,
+                               int segment) {
+  const int skipped = task.first_column * round_up(b.forward.key_dim, kTileStep);
+  return {cuts + b.cut_before(task.span, segment, task.head) + skipped, b.forward.key_dim,
+          task.columns};
+}
+
+// Takes the state over one chunk, and leaves its e in `residuals`.
+inline void advance_state(const ForwardProblem& p, const Task& task, Span span, Chunk& chunk,
+                          PanelledState state, PanelledState next, Tile residuals) {
+  chunk.prepare(span, task.head, Chunk::kStateOnly);
+  load(token_rows(p.v, span, task.head, task.columns, task.first_column),
+       residuals.column_range(0, state.columns));
+  for (int at = 0; at < state.columns; at += kPanel) {
+    chunk.advance<Chunk::kStateOnly>(state.panel(at), next.panel(at),
+                                     residuals.column_range(at, kPanel));
+  }
+}
+
+// Takes the adjoint back over one chunk, and leaves [dv; do] in `gradients`. It calls
+// visit(first column, du) for each panel, while that still holds dS'.
+template <class Visit>
+void retreat_adjoint(const BackwardProblem& b, const Task& task, Span span, Chunk& chunk,
+                     PanelledState adjoint, Tile gradients, Visit visit) {
+  chunk.prepare(span, task.head, Chunk::kOutputs);
+  load_or_zero(token_rows(b.d_o, span, task.head, task.columns, task.first_column),
+               query_half(gradients).column_range(0, adjoint.columns));
+  for (int at = 0; at < adjoint.columns; at += kPanel) {
+    visit(at, chunk.find_value_gradients(adjoint.panel(at), gradients.column_range(at, kPanel)));
+    chunk.retreat(adjoint.panel(at), gradients.column_range(at, kPanel));
+  }
+}
+
+template <class ScanProblem>
+struct Scan {
+  using Problem = ScanProblem;
+
+  Scan(const Problem& problem, Arena& arena)
+      : b(problem),
+        chunk(b.forward, arena),
+        values(arena.take(2 * kTokens, round_up(b.forward.value_dim, kColumnBlock))) {}
+
+  const Problem& b;
+  Chunk chunk;
+  Tile values;
+};
+
+struct StateScan : Scan<StateScanProblem> {
+  using Scan::Scan;
+
+  void run(const Task& task) {
+    const ForwardProblem& p = b.forward;
+    for (int segment = 1; segment < b.segments(task.span); ++segment) {
+      const PanelledState state = cut_state(b, b.states, task, segment);
+      if (segment == 1) {
+        state.read(state_slice(p, p.initial_state, task.sequence, task));
+      } else {
+        copy(cut_state(b, b.states, task, segment - 1).panels(), state.panels());
+      }
+      const Span before = chunk_of(task.span, (segment - 1) * b.segment_tokens, b.segment_tokens);
+      for (int offset = 0; offset < before.length; offset += kTokens) {
+        advance_state(p, task, chunk_of(before, offset, kTokens), chunk, state, state,
+                      key_half(values));
+      }
+    }
+  }
+};
+
+// Sets `adjoint` to the one after a segment.
+inline void read_adjoint(const SegmentedProblem& b, const Task& task, int segment,
+                         PanelledState adjoint) {
+  if (segment + 1 == b.segments(task.span)) {
+    adjoint.read(state_slice(b.forward, b.d_final_state, task.sequence, task));
+  } else {
+    copy(cut_state(b, b.adjoints, task, segment + 1).panels(), adjoint.panels());
+  }
+}
+
+struct AdjointScan : Scan<AdjointScanProblem> {
+  using Scan::Scan;
+
+  void run(const Task& task) {
+    for (int segment = b.segments(task.span) - 1; segment > 0; --segment) {
+      const PanelledState adjoint = cut_state(b, b.adjoints, task, segment);
+      read_adjoint(b, task, segment, adjoint);
+      const Span span = chunk_of(task.span, segment * b.segment_tokens, b.segment_tokens);
+      for (int index = ceil_div(span.length, kTokens) - 1; index >= 0; --index) {
+        retreat_adjoint(b, task, chunk_of(span, index * kTokens, kTokens), chunk, adjoint, values,
+                        [](int, Tile) {});
+      }
+    }
+  }
+};
+
+class Gradients {
+ public:
+  using Problem = GradientsProblem;
+
+  Gradients(const Problem& b, Arena& arena)
+      : b_(b),
+        p_(b.forward),
+        group_(p_.value_heads / p_.key_heads),
+        chunks_(ceil_div(smaller(b.segment_tokens, p_.tokens), kTokens)),
+        chunk_(p_, arena),
+        sums_(p_, chunk_, arena),
+        gradients_(arena.take(2 * kTokens, round_up(p_.value_dim, kColumnBlock))),
+        residuals_(arena.take(chunks_ * kTokens, gradients_.columns)),
+        key_gradients_(arena.take((group_ > 1 ? chunks_ : 1) * 2 * kTokens, p_.key_dim)),
+        states_(arena.take_floats((chunks_ + 1) * state_floats(p_))) {}
+
+  void run(const Task& task) {
+    for (int segment = task.last_segment; segment >= task.first_segment; --segment) {
+      for (int member = 0; member < group_; ++member) {
+        Task of_head = task;
+        of_head.head =
+            p_.tiled_heads ? member * p_.key_heads + task.head : task.head * group_ + member;
+        run_segment(of_head, segment, member);
+      }
+    }
+  }
+
+ private:
+  // Before a chunk of the segment.
+  PanelledState state(int index) const {
+    return {states_ + index * state_floats(p_), p_.key_dim, p_.value_dim};
+  }
+  Tile residuals(int index) const { return residuals_.row_range(index * kTokens, kTokens); }
+
+  // `member` is the value head's place in its group.
+  void run_segment(const Task& task, int segment, int member) {
+    const Span span = chunk_of(task.span, segment * b_.segment_tokens, b_.segment_tokens);
+    const int chunks = ceil_div(span.length, kTokens);
+    if (segment == 0) {
+      state(0).read(state_slice(p_, p_.initial_state, task.sequence, task));
+    } else {
+      copy(cut_state(b_, b_.states, task, segment).panels(), state(0).panels());
+    }
+    for (int index = 0; index < chunks; ++index) {
+      advance_state(p_, task, chunk_of(span, index * kTokens, kTokens), chunk_, state(index),
+                    state(index + 1), residuals(index));
+    }
+
+    const PanelledState adjoint = state(chunks);  // no gradient needs the last state
+    read_adjoint(b_, task, segment, adjoint);
+    for (int index = chunks - 1; index >= 0; --index) {
+      run_chunk(task, chunk_of(span, index * kTokens, kTokens), index, member, adjoint);
+    }
+    if (segment == 0) {
+      adjoint.write(state_slice(p_, b_.d_initial_state, task.sequence, task));
+    } else if (!b_.split) {
+      copy(adjoint.panels(), cut_state(b_, b_.adjoints, task, segment).panels());
+    }
+  }
+
+  void run_chunk(const Task& task, Span span, int index, int member, PanelledState adjoint) {
+    sums_.clear();
+    retreat_adjoint(b_, task, span, chunk_, adjoint, gradients_, [&](int at, Tile du) {
+      sums_.add_panel(state(index).panel(at), adjoint.panel(at),
+                      gradients_.column_range(at, kPanel), du,
+                      residuals(index).column_range(at, kPanel));
+    });
+    store(key_half(gradients_), token_rows(b_.d_v, span, task.head, p_.value_dim));
+
+    const Tile key_gradients =
+        key_gradients_.row_range(group_ > 1 ? index * 2 * kTokens : 0, 2 * kTokens);
+    if (member == 0) fill_zero(key_gradients);
+    sums_.finish(key_gradients);
+    store_gate_gradients(span, task.head);
+    if (member + 1 == group_) store_key_gradients(key_gradients, span, p_.key_head_of(task.head));
+  }
+
+  void store_gate_gradients(Span span, int head) const {
+    const Activations activations(p_, head);
+    TokenScalars<kTokens> beta(p_.beta, span, head);  // each becomes its gradient
+    TokenScalars<kTokens> g(p_.g, span, head);
+    for (int i = 0; i < span.length; ++i) {
+      beta[i] = sums_.d_beta[i] * activations.beta_slope(beta[i]);
+      const float gate = activations.gate(g[i]);
+      const bool clamped = gate < kLowestGate;
+      g[i] = clamped ? 0 : sums_.d_gate[i] * activations.gate_slope(g[i]);
+      if (b_.terms != nullptr)
+        b_.terms_of(span, head)[i] = {clamped ? 0 : sums_.d_gate[i] * gate, g[i]};
+    }
+    store(beta.tile(), token_scalars(b_.d_beta, span, head));
+    if (b_.d_g.present()) store(g.tile(), token_scalars(b_.d_g, span, head));
+  }
+
+  // Through the L2 norm y = r x, the gradient is r (dy - (y . dy) y).
+  void store_key_gradients(Tile sums, Span span, int key_head) const {
+    for (int row = 0; p_.normalize_qk && row < sums.rows; ++row) {
+      const float* y = chunk_.keys_queries[row];
+      add_scaled(y, -dot(y, sums[row], sums.columns), sums[row], sums.columns);
+      scale_row(sums, row, chunk_.norm_factor[row]);
+    }
+    store(key_half(sums), token_rows(b_.d_k, span, key_head, p_.key_dim));
+    store(query_half(sums), token_rows(b_.d_q, span, key_head, p_.key_dim));
+  }
+
+  const Problem& b_;
+  const ForwardProblem& p_;
+  int group_;   // value heads of a key head
+  int chunks_;  // in a segment, at most
+  Chunk chunk_;
+  ChunkGradients sums_;
+  Tile gradients_;      // [dv; do]
+  Tile residuals_;      // e of the segment
+  Tile key_gradients_;  // [dk; dq] of each chunk, summed over the group
+  float* states_;
+};
+
+}  // namespace gdn::cpu::GDN_ISA

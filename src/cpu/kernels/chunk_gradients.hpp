@@ -1,0 +1,142 @@
+// The gradients of a chunk that sum over value columns. In the notation of chunk.hpp:
+//
+//   [k2; q1] = d [-dv; scale do] S^T        k1 = D_last u dS'^T        dbeta_i = du_i . e_i
+//   H = -strict_lower(dv u^T . D)           F = scale do u^T . D
+//   dq = q1 + F k                           dk = k1 + k2 + (H + H^T) k + F^T q
+//
+// Token t's gate scales every path that crosses it, so with W = F . q k^T + H . k k^T:
+//
+//   dg_t = d_last <S, dS'> + sum(i >= t) (q_i.q1_i + k_i.k2_i) + sum(j < t) k_j.k1_j
+//          + sum(j < t <= i) W_ij
+//
+// Every term carries that token's decay, so dg keeps its relative accuracy however strong that is.
+#pragma once
+
+#include "cpu/kernels/chunk.hpp"
+
+namespace gdn::cpu::GDN_ISA {
+
+class ChunkGradients {
+ public:
+  ChunkGradients(const ForwardProblem& p, const Chunk& chunk, Arena& arena)
+      : p_(p),
+        chunk_(chunk),
+        gradients_transposed_(arena.take(kPanel, 2 * kTokens)),
+        u_transposed_(arena.take(kPanel, kTokens)),
+        reads_transposed_(arena.take(p.key_dim, 2 * kTokens)),
+        writes_transposed_(arena.take(p.key_dim, kTokens)),
+        pairs_(arena.take(2 * kTokens, kTokens)),
+        rows_(arena.take(2 * kTokens, p.key_dim)),
+        mix_(arena.take(2 * kTokens, 2 * kTokens)) {}
+
+  void clear() {
+    fill_zero(reads_transposed_);
+    fill_zero(writes_transposed_);
+    fill_zero(pairs_);
+    for (Vector& sum : beta_sums_) sum = Vector{};
+    state_sum_ = 0;
+  }
+
+  // Adds the terms of one panel. `gradients` is [dv; do], and `residuals` goes from e to u.
+  void add_panel(Tile state, Tile adjoint, Tile gradients, Tile du, Tile residuals) {
+    for (int i = 0; i < kTokens; ++i) {
+      for (int at = 0; at < kPanel; at += kLanes) {
+        beta_sums_[i] += vector_at(du[i] + at) * vector_at(residuals[i] + at);
+      }
+      scale_row(residuals, i, chunk_.beta[i]);
+    }
+    transpose(gradients, gradients_transposed_);
+    transpose(residuals, u_transposed_);
+    multiply_add(gradients, u_transposed_, pairs_);
+    multiply_add(adjoint, u_transposed_, writes_transposed_);
+    multiply_add(state, gradients_transposed_, reads_transposed_);
+    state_sum_ += inner_product(state, adjoint);
+  }
+
+  // After the last panel: adds to [dk; dq], and finds d_gate and d_beta.
+  void finish(Tile sums) {
+    for (int i = 0; i < kTokens; ++i) {
+      d_beta[i] = sum_lanes(beta_sums_[i]);
+      d_gate[i] = chunk_.decay[kTokens - 1] * state_sum_;
+    }
+    add_reads(sums);
+    add_writes(sums);
+    add_pairs(sums);
+  }
+
+  // By the activated gates.
+  float d_gate[kTokens];
+  float d_beta[kTokens];
+
+ private:
+  static float inner_product(Tile a, Tile b) {
+    constexpr int kChains = 4;  // independent sums hide the latency of an addition
+    Vector sums[kChains] = {};
+    for (int at = 0; at < a.rows * kPanel; at += kChains * kLanes) {
+      for (int n = 0; n < kChains; ++n) {
+        sums[n] += vector_at(a.data + at + n * kLanes) * vector_at(b.data + at + n * kLanes);
+      }
+    }
+    return sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
+  }
+
+  // Adds a multiple of one of `rows_` to the sums, and returns its dot product with that k or q.
+  float add_row(int row, float factor, Tile sums) const {
+    add_scaled(rows_[row], factor, sums[row], rows_.columns);
+    return factor * dot(rows_[row], chunk_.keys_queries[row], rows_.columns);
+  }
+
+  // k2 and q1
+  void add_reads(Tile sums) {
+    transpose(reads_transposed_, rows_);
+    float from_here_on = 0;
+    for (int i = kTokens - 1; i >= 0; --i) {
+      from_here_on += add_row(i, chunk_.read_weight(i), sums);
+      from_here_on += add_row(kTokens + i, chunk_.read_weight(kTokens + i), sums);
+      d_gate[i] += from_here_on;
+    }
+  }
+
+  // k1
+  void add_writes(Tile sums) {
+    transpose(writes_transposed_, rows_);
+    float before = 0;
+    for (int j = 0; j < kTokens; ++j) {
+      d_gate[j] += before;
+      before += add_row(j, chunk_.decay_to_end(j), sums);
+    }
+  }
+
+  // H, F and W
+  void add_pairs(Tile sums) {
+    fill_zero(mix_);
+    for (int i = 0; i < kTokens; ++i) {
+      const float* dv_u = pairs_[i];
+      const float* do_u = pairs_[kTokens + i];
+      float before = 0;
+      for (int j = 0; j < i; ++j) {
+        mix_[i][j] = mix_[j][i] = -dv_u[j] * chunk_.pair_decay[i][j];
+        before += do_u[j] * chunk_.scores[kTokens + i][j] - dv_u[j] * chunk_.scores[i][j];
+        d_gate[j + 1] += before;
+      }
+      for (int j = 0; j <= i; ++j) {
+        mix_[kTokens + i][j] = mix_[j][kTokens + i] = p_.scale * do_u[j] * chunk_.pair_decay[i][j];
+      }
+    }
+    multiply_add(key_half(mix_), chunk_.keys_queries, key_half(sums));
+    multiply_add(query_half(mix_), key_half(chunk_.keys_queries), query_half(sums));
+  }
+
+  const ForwardProblem& p_;
+  const Chunk& chunk_;
+  Tile gradients_transposed_, u_transposed_;  // of one panel
+  Tile reads_transposed_;                     // S [dv; do]^T
+  Tile writes_transposed_;                    // dS' u^T
+  Tile pairs_;                                // [dv; do] u^T
+  Tile rows_;                                 // the reads or the writes, a row for each token
+  Tile mix_;                                  // [H + H^T, F^T; F, 0]
+  Vector beta_sums_[kTokens];
+  float state_sum_;
+};
+
+}  // namespace gdn::cpu::GDN_ISA

@@ -1,0 +1,67 @@
+// Where a task's state comes from and goes to, and how the chunked kernels hold it.
+#pragma once
+
+#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/transfer.hpp"
+
+namespace gdn::cpu::GDN_ISA {
+
+// The task's columns of one row of a state tensor. Its data is null for kNoSlot.
+inline Slice state_slice(const ForwardProblem& p, const View<4>& view, int slot, const Task& task) {
+  if (slot == kNoSlot || !view.present()) return {};
+  return state_rows(view, view.offset(slot, task.head, 0, task.first_column), p.key_dim,
+                    task.columns);
+}
+
+// The states of a sequence that is not skipped. Each has null data if there is none.
+struct SequenceStates {
+  const ForwardProblem& p;
+  const Task& task;
+
+  Slice initial() const {
+    const int slot =
+        p.slots.reads_state(task.sequence) ? p.slots.read_slot(task.sequence) : kNoSlot;
+    return state_slice(p, p.initial_state, slot, task);
+  }
+
+  Slice last() const {
+    return state_slice(p, p.final_state, p.slots.write_slot(task.sequence), task);
+  }
+
+  Slice checkpoint_after(int tokens) const {
+    const int interval = p.slots.checkpoint_interval;
+    if (!p.slots.checkpoints.present() || tokens % interval != 0) return {};
+    return state_slice(p, p.final_state,
+                       p.slots.checkpoint_slot(task.sequence, tokens / interval - 1), task);
+  }
+};
+
+// Some columns of a state as consecutive panels, each of which a product reads in address order.
+struct PanelledState {
+  PanelledState(float* memory, int key_dim, int value_columns)
+      : data(memory),
+        keys(round_up(key_dim, kTileStep)),
+        columns(round_up(value_columns, kPanel)) {}
+
+  Tile panel(int column) const { return {data + column * keys, keys, kPanel, kPanel}; }
+  Tile panels() const { return {data, keys * columns / kPanel, kPanel, kPanel}; }
+
+  // Null data gives zeros.
+  void read(const Slice& from) const {
+    if (from.data == nullptr) return fill_zero(panels());
+    for (int at = 0; at < columns; at += kPanel) load(from.part(0, at, keys, kPanel), panel(at));
+  }
+
+  // Null data takes nothing.
+  void write(const Slice& to) const {
+    if (to.data == nullptr) return;
+    for (int at = 0; at < columns; at += kPanel) store(panel(at), to.part(0, at, keys, kPanel));
+  }
+
+  float* data;
+  int keys;
+  int columns;
+};
+static_assert(kColumnBlock % kPanel == 0);
+
+}  // namespace gdn::cpu::GDN_ISA

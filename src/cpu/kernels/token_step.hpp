@@ -1,0 +1,137 @@
+// One token of the rule, in either layout of the state. With r the decay of each row of S and c
+// that of each column:
+//
+//   u = beta (v - c (r k)^T S)        S' = r S c + k u^T        o = q^T S'
+//
+// S is read from memory once: its second reading finds it in cache.
+//
+// Both layouts give the same bits. A sum over keys is kLanes partial sums, each of every kLanes-th
+// key, which are then added in halves. They are the lanes of one vector where keys are adjacent in
+// memory, and separate vectors where values are.
+#pragma once
+
+#include "cpu/kernels/tile.hpp"
+
+namespace gdn::cpu::GDN_ISA {
+
+// Rows in scratch memory, padded with zeros.
+struct Token {
+  float* k;
+  float* q;
+  float* key_decay;    // r
+  float* decayed_key;  // r k
+  float* v;            // becomes u
+  float* beta;
+  float* value_decay;  // c; read only where a step's kValueDecay is set
+  float* o;
+};
+
+template <bool kValueDecay>
+void find_update(const Token& token, int at, Vector read) {
+  const Vector v = vector_at(token.v + at);
+  const Vector error = kValueDecay ? v - vector_at(token.value_decay + at) * read : v - read;
+  vector_at(token.v + at) = vector_at(token.beta + at) * error;
+}
+
+// The compiler may fuse either product of a b + c d with the sum. This leaves it only the other.
+[[gnu::always_inline]] inline Vector rounded(Vector product) {
+#ifdef __x86_64__
+  asm("" : "+v"(product));
+#else
+  asm("" : "+w"(product));
+#endif
+  return product;
+}
+
+// For a state [value, key]. `next` may be `state`.
+template <bool kValueDecay>
+void step_values_first(Token token, Tile state, Tile next) {
+  constexpr int kRows = 4;  // share each load of k and q
+  for (int first = 0; first < state.rows; first += kLanes) {
+    Vector partial[kLanes];
+    for (int row = 0; row < kLanes; row += kRows) {
+      Vector sums[kRows] = {};
+      for (int at = 0; at < state.columns; at += kLanes) {
+        const Vector key = vector_at(token.decayed_key + at);
+        for (int n = 0; n < kRows; ++n) sums[n] += key * vector_at(state[first + row + n] + at);
+      }
+      for (int n = 0; n < kRows; ++n) partial[row + n] = sums[n];
+    }
+    find_update<kValueDecay>(token, first, sum_each(partial));
+
+    for (int row = 0; row < kLanes; row += kRows) {
+      Vector sums[kRows] = {};
+      float u[kRows], value_decay[kRows];
+      for (int n = 0; n < kRows; ++n) {
+        u[n] = token.v[first + row + n];
+        value_decay[n] = kValueDecay ? token.value_decay[first + row + n] : 1;
+      }
+      for (int at = 0; at < state.columns; at += kLanes) {
+        const Vector k = vector_at(token.k + at);
+        const Vector q = vector_at(token.q + at);
+        const Vector key_decay = vector_at(token.key_decay + at);
+        for (int n = 0; n < kRows; ++n) {
+          Vector s = key_decay * vector_at(state[first + row + n] + at);
+          if constexpr (kValueDecay) s *= value_decay[n];
+          s = rounded(s) + k * u[n];
+          vector_at(next[first + row + n] + at) = s;
+          sums[n] += q * s;
+        }
+      }
+      for (int n = 0; n < kRows; ++n) partial[row + n] = sums[n];
+    }
+    vector_at(token.o + first) = sum_each(partial);
+  }
+}
+
+// Columns from `first` on, of a state [key, value].
+template <bool kValueDecay, int kVectors>
+void step_columns(Token token, Tile state, Tile next, int first) {
+  Vector partial[kVectors][kLanes];
+  for (int part = 0; part < kLanes; ++part) {
+    Vector sums[kVectors] = {};
+    for (int key = part; key < state.rows; key += kLanes) {
+      for (int n = 0; n < kVectors; ++n) {
+        sums[n] += token.decayed_key[key] * vector_at(state[key] + first + n * kLanes);
+      }
+    }
+    for (int n = 0; n < kVectors; ++n) partial[n][part] = sums[n];
+  }
+  Vector u[kVectors];
+  for (int n = 0; n < kVectors; ++n) {
+    find_update<kValueDecay>(token, first + n * kLanes, sum_vectors(partial[n]));
+    u[n] = vector_at(token.v + first + n * kLanes);
+  }
+
+  for (int part = 0; part < kLanes; ++part) {
+    Vector sums[kVectors] = {};
+    for (int key = part; key < state.rows; key += kLanes) {
+      const float k = token.k[key];
+      const float q = token.q[key];
+      const float key_decay = token.key_decay[key];
+      for (int n = 0; n < kVectors; ++n) {
+        const int at = first + n * kLanes;
+        Vector s = key_decay * vector_at(state[key] + at);
+        if constexpr (kValueDecay) s *= vector_at(token.value_decay + at);
+        s = rounded(s) + k * u[n];
+        vector_at(next[key] + at) = s;
+        sums[n] += q * s;
+      }
+    }
+    for (int n = 0; n < kVectors; ++n) partial[n][part] = sums[n];
+  }
+  for (int n = 0; n < kVectors; ++n)
+    vector_at(token.o + first + n * kLanes) = sum_vectors(partial[n]);
+}
+
+// For a state [key, value], in strips as wide as the registers allow. `next` may be `state`.
+template <bool kValueDecay, int kVectors = kLanes == 16 ? 8 : 4>
+void step_keys_first(Token token, Tile state, Tile next, int first = 0) {
+  for (; first + kVectors * kLanes <= state.columns; first += kVectors * kLanes) {
+    step_columns<kValueDecay, kVectors>(token, state, next, first);
+  }
+  if constexpr (kVectors * kLanes > kTileStep)
+    step_keys_first<kValueDecay, kVectors / 2>(token, state, next, first);
+}
+
+}  // namespace gdn::cpu::GDN_ISA
