@@ -37,6 +37,7 @@ gdn_dtype to_dtype(DLDataType dtype) {
   if (is(kDLFloat, 32)) return GDN_FLOAT32;
   if (is(kDLInt, 32)) return GDN_INT32;
   if (is(kDLInt, 64)) return GDN_INT64;
+  if (is(kDLUInt, 8) || is(kDLBool, 8)) return GDN_UINT8;
   return 0;
 }
 
@@ -82,6 +83,17 @@ const float* Call::scale() {
   return &scale_;
 }
 
+const int64_t* Call::slot() {
+  const ffi::AnyView argument = next();
+  if (argument == nullptr) {
+    return nullptr;
+  }
+  slot_ = argument.cast<int64_t>();
+  return &slot_;
+}
+
+int64_t Call::integer() { return next().cast<int64_t>(); }
+
 int32_t Call::flag() { return next().cast<bool>() ? 1 : 0; }
 
 ffi::AnyView Call::next() {
@@ -98,13 +110,15 @@ void Call::check(gdn_status status) {
 }
 
 ffi::Any Call::describe(const gdn_plan& plan) {
-  return ffi::Tuple<ffi::String, ffi::String, int64_t>(gdn_backend_name(plan.backend), plan.reason,
-                                                       static_cast<int64_t>(plan.workspace_bytes));
+  return ffi::Tuple<ffi::String, ffi::String, int64_t, int64_t>(
+      gdn_backend_name(plan.backend), plan.reason, static_cast<int64_t>(plan.workspace_bytes),
+      static_cast<int64_t>(plan.saved_bytes));
 }
+
+void* Call::stream() const { return TVMFFIEnvGetStream(device_.device_type, device_.device_id); }
 
 void Call::adopt(const gdn_plan& plan) {
   context_.backend = plan.backend;
-  context_.stream = TVMFFIEnvGetStream(device_.device_type, device_.device_id);
   if (plan.workspace_bytes > 0) {
     const auto bytes = static_cast<int64_t>(plan.workspace_bytes);
     workspace_ = ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&bytes, 1),

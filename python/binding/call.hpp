@@ -14,41 +14,57 @@
 namespace gdn::python {
 
 // Python passes (plan_only, threads, backend), then the operation's inputs, outputs and options.
-// Each of tensor(), scale() and flag() reads the next one; the pointers they return live as long as
-// the Call.
+// Each of tensor(), scale(), slot(), integer() and flag() reads the next one; the pointers they
+// return live as long as the Call.
 class Call {
  public:
   explicit Call(tvm::ffi::PackedArgs packed);
 
   const gdn_tensor* tensor();
   const float* scale();
+  const int64_t* slot();
+  int64_t integer();
   int32_t flag();
 
   // Runs the operation and returns None. With plan_only, runs nothing and returns
-  // (back end, reason, workspace bytes).
+  // (back end, reason, workspace bytes, saved bytes).
   template <typename Args>
   tvm::ffi::Any finish(const Args& args,
                        gdn_status (*make_plan)(const Args*, const gdn_context*, gdn_plan*),
                        gdn_status (*run)(const Args*, const gdn_context*)) {
+    // Planning validates the call a second time, and a run that lacks its workspace is refused
+    // before it writes anything. So an operation that needed none last time tries without a plan.
+    static thread_local bool needed_workspace = false;
+    context_.stream = stream();
+    if (!plan_only_ && !needed_workspace) {
+      const gdn_status status = run(&args, &context_);
+      if (status != GDN_INVALID_ARGUMENT) {
+        check(status);
+        return nullptr;
+      }
+    }
     gdn_plan plan{};
     plan.struct_size = sizeof(plan);
     check(make_plan(&args, &context_, &plan));
     if (plan_only_) {
       return describe(plan);
     }
+    needed_workspace = plan.workspace_bytes > 0;
     adopt(plan);
     check(run(&args, &context_));
     return nullptr;
   }
 
  private:
-  static constexpr size_t kMaxTensors = 16;
+  static constexpr size_t kMaxTensors = 20;
 
   static void check(gdn_status status);
   static tvm::ffi::Any describe(const gdn_plan& plan);
 
   tvm::ffi::AnyView next();
-  // Completes the context: the planned back end, PyTorch's current stream and a workspace.
+  // PyTorch's current one.
+  void* stream() const;
+  // Completes the context: the planned back end and a workspace.
   void adopt(const gdn_plan& plan);
 
   tvm::ffi::PackedArgs packed_;
@@ -58,6 +74,7 @@ class Call {
   std::array<gdn_tensor, kMaxTensors> tensors_{};
   size_t tensor_count_ = 0;
   float scale_ = 0;
+  int64_t slot_ = 0;
   DLDevice device_{kDLCPU, 0};
   // Freed when the call returns, before its kernels end. PyTorch's allocator reuses a block only
   // on the stream that allocated it, which is the stream they run on.

@@ -1,7 +1,9 @@
-// The functions that Python calls: one for each operation of the C interface.
+// The functions that Python calls: one for each op of the package.
 // A braced list is evaluated in order, so each struct reads its fields as Python passed them.
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
+
+#include <initializer_list>
 
 #include "call.hpp"
 #include "gated_delta/gated_delta.h"
@@ -11,29 +13,111 @@ namespace {
 
 using tvm::ffi::Any;
 
-Any chunk_gated_delta_rule(Call& call) {
-  const gdn_chunk_gated_delta_rule_args args{
-      .struct_size = sizeof(args),
-      .q = call.tensor(),
-      .k = call.tensor(),
-      .v = call.tensor(),
-      .g = call.tensor(),
-      .beta = call.tensor(),
-      .initial_state = call.tensor(),
-      .cu_seqlens = call.tensor(),
-      .A_log = call.tensor(),
-      .dt_bias = call.tensor(),
-      .o = call.tensor(),
-      .final_state = call.tensor(),
-      .scale = call.scale(),
-      .use_qk_l2norm = call.flag(),
-      .use_beta_sigmoid = call.flag(),
-      .allow_neg_eigval = call.flag(),
-      .state_v_first = call.flag(),
-      .tiled_heads = call.flag(),
-      .batch_invariant = call.flag(),
-  };
+// These templates serve the chunked and the recurrent operator, whose structs share field names.
+template <typename Args>
+Args rule_inputs(Call& call) {
+  Args args{};
+  args.struct_size = sizeof(args);
+  for (const gdn_tensor** input :
+       {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.initial_state, &args.cu_seqlens,
+        &args.A_log, &args.dt_bias}) {
+    *input = call.tensor();
+  }
+  return args;
+}
+
+template <typename Args>
+void read_outputs(Call& call, Args& args) {
+  args.o = call.tensor();
+  args.final_state = call.tensor();
+}
+
+template <typename Args>
+void read_options(Call& call, Args& args) {
+  args.scale = call.scale();
+  args.use_qk_l2norm = call.flag();
+  args.use_beta_sigmoid = call.flag();
+  args.allow_neg_eigval = call.flag();
+  args.state_v_first = call.flag();
+  args.tiled_heads = call.flag();
+  if constexpr (requires { args.batch_invariant; }) {
+    args.batch_invariant = call.flag();
+  }
+}
+
+// What follows the other inputs of a call that may use state pools. `args` points into `slots`.
+template <typename Args>
+void read_pooled(Call& call, Args& args, gdn_state_slots& slots) {
+  slots.struct_size = sizeof(slots);
+  for (const gdn_tensor** input : {&slots.read_slots, &slots.write_slots, &slots.has_initial_state,
+                                   &slots.checkpoint_slots, &slots.num_accepted_tokens}) {
+    *input = call.tensor();
+    if (*input != nullptr) args.slots = &slots;
+  }
+  read_outputs(call, args);
+  read_options(call, args);
+  const int64_t interval = call.integer();
+  if (slots.checkpoint_slots != nullptr) slots.checkpoint_interval = interval;
+  slots.padding_slot = call.slot();
+}
+
+Any finish(Call& call, const gdn_chunk_gated_delta_rule_args& args) {
   return call.finish(args, gdn_chunk_gated_delta_rule_plan, gdn_chunk_gated_delta_rule);
+}
+
+Any chunk_gated_delta_rule(Call& call) {
+  auto args = rule_inputs<gdn_chunk_gated_delta_rule_args>(call);
+  read_outputs(call, args);
+  read_options(call, args);
+  return finish(call, args);
+}
+
+Any chunk_saving(Call& call) {
+  auto args = rule_inputs<gdn_chunk_gated_delta_rule_args>(call);
+  read_outputs(call, args);
+  args.saved = call.tensor();
+  read_options(call, args);
+  return finish(call, args);
+}
+
+Any chunk_pooled(Call& call) {
+  auto args = rule_inputs<gdn_chunk_gated_delta_rule_args>(call);
+  gdn_state_slots slots{};
+  read_pooled(call, args, slots);
+  return finish(call, args);
+}
+
+Any chunk_backward(Call& call) {
+  auto forward = rule_inputs<gdn_chunk_gated_delta_rule_args>(call);
+  forward.saved = call.tensor();
+  const gdn_chunk_gated_delta_rule_backward_args args{
+      .struct_size = sizeof(args),
+      .forward = &forward,
+      .d_o = call.tensor(),
+      .d_final_state = call.tensor(),
+      .d_q = call.tensor(),
+      .d_k = call.tensor(),
+      .d_v = call.tensor(),
+      .d_beta = call.tensor(),
+      .d_g = call.tensor(),
+      .d_initial_state = call.tensor(),
+      .d_A_log = call.tensor(),
+      .d_dt_bias = call.tensor(),
+  };
+  read_options(call, forward);
+  return call.finish(args, gdn_chunk_gated_delta_rule_backward_plan,
+                     gdn_chunk_gated_delta_rule_backward);
+}
+
+Any fused_recurrent(Call& call) {
+  auto args = rule_inputs<gdn_fused_recurrent_gated_delta_rule_args>(call);
+  args.gk = call.tensor();
+  args.gv = call.tensor();
+  args.parents = call.tensor();
+  gdn_state_slots slots{};
+  read_pooled(call, args, slots);
+  return call.finish(args, gdn_fused_recurrent_gated_delta_rule_plan,
+                     gdn_fused_recurrent_gated_delta_rule);
 }
 
 Any chunk_cumsum(Call& call) {
@@ -117,6 +201,10 @@ int invoke(Any (*operation)(Call&), const TVMFFIAny* arguments, int32_t count, T
   }
 
 GDN_EXPORT(chunk_gated_delta_rule)
+GDN_EXPORT(chunk_saving)
+GDN_EXPORT(chunk_pooled)
+GDN_EXPORT(chunk_backward)
+GDN_EXPORT(fused_recurrent)
 GDN_EXPORT(chunk_cumsum)
 GDN_EXPORT(chunk_wy_matrix)
 GDN_EXPORT(recompute_w_u)

@@ -2,6 +2,7 @@
 
 from ._native import binding as _binding
 from ._plan import Plan, plan
+from ._recurrent import fused_recurrent_gated_delta_rule
 from ._rule import chunk_gated_delta_rule
 from ._stages import chunk_cumsum, chunk_fwd_h, chunk_fwd_o, chunk_wy_matrix, recompute_w_u
 
@@ -12,6 +13,7 @@ __all__ = [
     "chunk_fwd_o",
     "chunk_gated_delta_rule",
     "chunk_wy_matrix",
+    "fused_recurrent_gated_delta_rule",
     "plan",
     "recompute_w_u",
 ]

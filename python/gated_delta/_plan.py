@@ -21,7 +21,7 @@ class Plan(NamedTuple):
 def plan(
     function: Callable[_Arguments, object], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> Plan:
-    """What `function(*args, **kwargs)` would do, for the operator or a stage of this package.
+    """What `function(*args, **kwargs)` would do, for an operator or a stage of this package.
 
     No kernel runs and no tensor's elements are read. Bad arguments raise as they would in the call.
     """
@@ -36,5 +36,5 @@ def plan(
         recorded_plans.reset(token)
     if not plans:
         raise ValueError("plan needs real tensors, not fake or traced ones")
-    backend, reason, workspace_bytes = plans[0]
+    backend, reason, workspace_bytes, _ = plans[0]
     return Plan(str(backend), str(reason), workspace_bytes)

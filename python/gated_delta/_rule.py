@@ -1,67 +1,37 @@
-"""The whole operator, with the signature of flash-linear-attention (FLA) 0.6.2."""
+"""The chunked operator, with the signature of flash-linear-attention (FLA) 0.6.2."""
 
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ._arguments import INTEGERS, Input, to_scale
-from ._operation import Operation, Outputs
-
-
-def _allocate(tensors: Sequence[Any], options: Sequence[Any]) -> Outputs:
-    q, _, v, _, _, _, cu_seqlens, _, _ = tensors
-    _, _, _, _, state_v_first, _, _, output_final_state = options
-    B, T, HV, V = v.shape
-    o = q.new_empty(B, T, HV, V)
-    if not output_final_state:
-        return o, None
-    K = q.shape[3]
-    N = B if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
-    rows, columns = (V, K) if state_v_first else (K, V)
-    return o, q.new_empty(N, HV, rows, columns, dtype=torch.float32)
-
+from ._arguments import to_scale
+from ._operands import (
+    CHUNK_OPTIONS,
+    INPUTS,
+    OUTPUT_FINAL_STATE,
+    allocate_results,
+    check_activations,
+)
+from ._operation import Operation
+from ._other_keywords import apply_other_keywords
+from ._pools import PooledOperation
+from ._training import DifferentiableRule
 
 _rule = Operation(
     "chunk_gated_delta_rule",
-    inputs=(
-        Input("q", "B, T, H, K"),
-        Input("k", "B, T, H, K"),
-        Input("v", "B, T, HV, V"),
-        Input("g", "B, T, HV", optional=True),
-        Input("beta", "B, T, HV"),
-        Input("initial_state", "N, HV, K, V", optional=True),
-        Input("cu_seqlens", "N + 1", optional=True, dtypes=INTEGERS),
-        Input("A_log", "HV", optional=True),
-        Input("dt_bias", "HV", optional=True),
-    ),
-    options=(
-        "float? scale",
-        "bool use_qk_l2norm",
-        "bool use_beta_sigmoid",
-        "bool allow_neg_eigval",
-        "bool state_v_first",
-        "bool tiled_heads",
-        "bool batch_invariant",
-        "bool output_final_state",  # last, because only _allocate reads it
-    ),
+    inputs=INPUTS,
+    options=(*CHUNK_OPTIONS, OUTPUT_FINAL_STATE),
     returns="(Tensor, Tensor?)",
-    allocate=_allocate,
+    allocate=allocate_results,
+    differentiable=DifferentiableRule,
 )
-
-
-def _apply_retired_options(kwargs: dict[str, Any], state_v_first: bool) -> bool:
-    """Treat FLA's retired keywords as FLA does, and return the resulting `state_v_first`."""
-    if "head_first" in kwargs:
-        raise DeprecationWarning("head_first is not accepted: tensors are [B, T, H, ...]")
-    if "transpose_state_layout" not in kwargs:
-        return state_v_first
-    if state_v_first:
-        raise ValueError("transpose_state_layout is the old name of state_v_first: pass only one")
-    warnings.warn("transpose_state_layout is now state_v_first", DeprecationWarning, stacklevel=3)
-    return bool(kwargs["transpose_state_layout"])
+_pooled = PooledOperation(
+    "_chunk_pooled",
+    inputs=INPUTS,
+    options=CHUNK_OPTIONS,
+    o_like="q",
+    no_backward="chunk_gated_delta_rule has no backward pass with slots",
+)
 
 
 def chunk_gated_delta_rule(
@@ -92,6 +62,14 @@ def chunk_gated_delta_rule(
     chunk_size: int = 64,
     tiled_heads: bool = False,
     batch_invariant: bool = False,
+    read_slots: Tensor | None = None,
+    write_slots: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    checkpoint_slots: Tensor | None = None,
+    checkpoint_interval: int = 64,
+    padding_slot: int | None = -1,
+    out: Tensor | None = None,
+    final_state: Tensor | None = None,
     backend: str = "auto",
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
@@ -99,7 +77,8 @@ def chunk_gated_delta_rule(
 
         S = exp(g) S;   S = S + k (beta (v - S^T k))^T;   o = scale S^T q
 
-    Each floating-point tensor may be float32, bfloat16 or float16, with any strides.
+    Each floating-point tensor may be float32, bfloat16 or float16, with any strides. Autograd
+    follows every one of them through both results, unless the call has slots, out or final_state.
 
     Args:
         q: [B, T, H, K].
@@ -108,7 +87,7 @@ def chunk_gated_delta_rule(
         g: [B, T, HV], the natural log of the decay; None for no decay.
         beta: [B, T, HV].
         scale: K^-0.5 if None.
-        initial_state: [N, HV, K, V], never modified; zeros if None.
+        initial_state: [N, HV, K, V]; zeros if None. Modified only through slots.
         output_final_state: Also return the state after each sequence.
         use_qk_l2norm_in_kernel: q and k become x / sqrt(sum x^2 + 1e-6).
         use_beta_sigmoid_in_kernel: beta becomes sigmoid(beta).
@@ -120,17 +99,28 @@ def chunk_gated_delta_rule(
         dt_bias: [HV], optional with use_gate_in_kernel and unused without it.
         tiled_heads: Value head j reads key head j % H, not j // (HV / H).
         batch_invariant: A sequence's bits do not depend on the rest of the batch.
+        read_slots: [N]. initial_state is a pool [S, HV, K, V], and each sequence starts from its
+            slot. One whose slot is padding_slot or outside the pool gets zeros and writes no state.
+        write_slots: [N], the slot for the state after each sequence's last token.
+        has_initial_state: [N], bool or integer. Where it is false, a sequence starts from zero.
+        checkpoint_slots: [N, M], the slot for the state after (m + 1) checkpoint_interval tokens.
+        checkpoint_interval: A multiple of 64.
+        padding_slot: A slot that is never read or written.
+        out: Where to write o.
+        final_state: Where to write states: [N, HV, K, V] in float32, or the pool of write_slots and
+            checkpoint_slots, which is initial_state by default.
         backend: "auto", "cpu", "portable" or "hopper".
         cp_context, return_intermediate_states: FLA options that raise when they are on.
         cu_seqlens_cpu, chunk_indices, disable_recompute, use_graph, max_num_seqs, chunk_size:
             FLA's hints, which cannot change the result.
-        **kwargs: Ignored, as in FLA.
+        **kwargs: Ignored, as in FLA, except that other libraries' names for pool options raise.
 
     Returns:
-        o, [B, T, HV, V] in q's dtype, and the float32 final state or None.
+        o, [B, T, HV, V] in q's dtype, and with output_final_state the tensor that states were
+        written to, which is float32 unless it is a pool; otherwise None.
     """
     if kwargs:
-        state_v_first = _apply_retired_options(kwargs, state_v_first)
+        state_v_first = apply_other_keywords(kwargs, state_v_first)
     if cp_context is not None:
         raise NotImplementedError("cp_context: context parallelism is not supported")
     if return_intermediate_states:
@@ -139,13 +129,11 @@ def chunk_gated_delta_rule(
         raise ValueError(f"chunk_size: expected 16, 32 or 64, got {chunk_size!r}")
     if use_graph and cu_seqlens is not None and max_num_seqs not in (None, len(cu_seqlens) - 1):
         raise ValueError(f"max_num_seqs: expected {len(cu_seqlens) - 1}, got {max_num_seqs!r}")
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        raise ValueError("allow_neg_eigval: needs use_beta_sigmoid_in_kernel=True")
+    check_activations(g, A_log, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     if not use_gate_in_kernel:
         A_log = dt_bias = None
-    elif A_log is None or g is None:
-        raise ValueError("use_gate_in_kernel: needs both g and A_log")
 
+    tensors = (q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias)
     options = (
         None if scale is None else to_scale(scale),
         bool(use_qk_l2norm_in_kernel),
@@ -154,8 +142,20 @@ def chunk_gated_delta_rule(
         bool(state_v_first),
         bool(tiled_heads),
         bool(batch_invariant),
-        bool(output_final_state),
     )
-    tensors = (q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias)
-    o, final_state = _rule.call(tensors, options, backend)
+    slots = (read_slots, write_slots, has_initial_state, checkpoint_slots, None)
+    for each in (*slots, out, final_state):
+        if each is not None:
+            return _pooled.run(
+                tensors,
+                slots,
+                out,
+                final_state,
+                options,
+                checkpoint_interval,
+                padding_slot,
+                output_final_state,
+                backend,
+            )
+    o, final_state = _rule.call(tensors, (*options, bool(output_final_state)), backend)
     return o, final_state

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 
 class Target(NamedTuple):
@@ -14,6 +15,20 @@ class Target(NamedTuple):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def compile_once():
+    """Compiles a function whole and for dynamic shapes, and fails if that takes a second graph."""
+    torch.compiler.reset()
+    compilers = []
+
+    def compile_with(function, backend="aot_eager"):
+        compilers.append(CompileCounterWithBackend(backend))
+        return torch.compile(function, fullgraph=True, dynamic=True, backend=compilers[-1])
+
+    yield compile_with
+    assert {compiler.frame_count for compiler in compilers} == {1}
 
 
 def _on_gpu(name):

@@ -11,6 +11,7 @@ from gated_delta import (
     chunk_fwd_o,
     chunk_gated_delta_rule,
     chunk_wy_matrix,
+    fused_recurrent_gated_delta_rule,
     recompute_w_u,
 )
 
@@ -35,6 +36,14 @@ def make_inputs(device, dtype=torch.bfloat16, *, B=1, T=70, H=2, HV=4, K=128, V=
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
+def with_raw_gates(x):
+    """`x` with the tensors and options that turn on every fused activation."""
+    per_head = torch.linspace(-1, 1, x["v"].shape[2], device=x["v"].device)
+    fused = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
+    raw = {"q": 3 * x["q"], "k": 3 * x["k"], "g": 40 * x["g"] + 2, "beta": x["beta"].logit()}
+    return x | raw | {"A_log": per_head - 3, "dt_bias": -per_head} | dict.fromkeys(fused, True)
+
+
 def stage_inputs(device, dtype, T=150):
     x = make_inputs(device, dtype, B=2, T=T, H=2, HV=2, K=48, V=80)
     del x["initial_state"]
@@ -43,8 +52,8 @@ def stage_inputs(device, dtype, T=150):
 
 def _activate(x, options):
     """q, k, g and beta after the activations that the options fuse."""
-    q, k, beta = x["q"], x["k"], x["beta"]
-    g = x.get("g", torch.zeros_like(beta))
+    q, k, ones = x["q"], x["k"], x["v"].new_ones(x["v"].shape[:3])
+    g, beta = x.get("g", 0 * ones), x.get("beta", ones)
     if options.get("use_qk_l2norm_in_kernel"):
         q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
     if options.get("use_gate_in_kernel"):
@@ -55,8 +64,11 @@ def _activate(x, options):
 
 
 def token_loop(**call):
-    """o and the final state for the operator's keyword arguments, in float64 on the CPU."""
-    x = {name: t.detach().cpu().double() for name, t in call.items() if torch.is_tensor(t)}
+    """o and the final state for either operator's keyword arguments, in float64 on the CPU.
+
+    Autograd can follow it.
+    """
+    x = {name: t.cpu().double() for name, t in call.items() if torch.is_tensor(t)}
     q, k, g, beta = _activate(x, call)
     v = x["v"]
     (B, T, H, K), (HV, V) = q.shape, v.shape[2:]
@@ -68,15 +80,24 @@ def token_loop(**call):
     else:
         spans = [(b, 0, T) for b in range(B)]
 
+    log_decay = g[..., None, None]
+    if "gk" in x:
+        log_decay = log_decay + x["gk"][..., None]
+    if "gv" in x:
+        log_decay = log_decay + x["gv"][..., None, :]
+    beta = beta[..., None] if beta.ndim == 3 else beta
+
     o, states = torch.zeros_like(v), v.new_zeros(len(spans), HV, K, V)
     if "initial_state" in x:
         states.copy_(x["initial_state"].mT if call.get("state_v_first") else x["initial_state"])
-    for state, (b, start, end) in zip(states, spans, strict=True):
+    for n, (b, start, end) in enumerate(spans):
+        state = states[n].clone()
         for t in range(start, end):
             key = k[b, t, :, None]
-            state *= g[b, t, :, None, None].exp()
-            state.baddbmm_(key.mT, beta[b, t, :, None, None] * (v[b, t, :, None] - key @ state))
+            state = state * log_decay[b, t].exp()
+            state = state.baddbmm(key.mT, beta[b, t, :, None] * (v[b, t, :, None] - key @ state))
             o[b, t] = scale * (q[b, t, :, None] @ state)[:, 0]
+        states[n] = state
     return o, states.mT if call.get("state_v_first") else states
 
 
@@ -113,6 +134,11 @@ def run(**call):
     return chunk_gated_delta_rule(**call, output_final_state=True)
 
 
+def recur(**call):
+    """o and the final state, from the recurrent operator."""
+    return fused_recurrent_gated_delta_rule(**call, output_final_state=True)
+
+
 def chain(q, k, v, g, beta, scale=None):
     """The results of every stage, by name."""
     g = chunk_cumsum(g)
@@ -129,3 +155,11 @@ def check(**call):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def captured(call):
+    """A CUDA graph of `call()`, and the results that its replays refill."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    return graph, results

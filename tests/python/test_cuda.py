@@ -4,18 +4,19 @@ import pytest
 import torch
 
 from gated_delta import chunk_gated_delta_rule, plan
-from oracle import assert_matches_loop, assert_same_bits, chain, make_inputs, run, stage_inputs
+from oracle import (
+    assert_matches_loop,
+    assert_same_bits,
+    captured,
+    chain,
+    make_inputs,
+    run,
+    stage_inputs,
+)
 
 pytestmark = pytest.mark.gpu
 
 SPIN_CYCLES = 50_000_000  # tens of milliseconds: far longer than the host needs to launch a call
-
-
-def captured(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call()
-    return graph, results
 
 
 def test_graph_replays_with_new_offsets(cuda_target):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
+from gated_delta import chunk_cumsum
 from oracle import make_inputs, run
 
 TENSORS = ["q", "k", "v", "g", "beta", "initial_state", "cu_seqlens", "A_log", "dt_bias"]
@@ -91,12 +92,9 @@ def test_mixed_devices(name):
         run(**x | {name: x[name].cpu()})
 
 
-@pytest.mark.parametrize("name", [name for name in TENSORS if name != "cu_seqlens"])
-def test_input_that_needs_a_gradient(name):
-    x = every_input()
-    x[name] = torch.nn.Parameter(x[name])
-    with pytest.raises(NotImplementedError, match=f"^{name} requires a gradient"):
-        run(**x)
+def test_stage_refuses_an_input_that_needs_a_gradient():
+    with pytest.raises(NotImplementedError, match=r"^g requires a gradient"):
+        chunk_cumsum(torch.nn.Parameter(every_input()["g"]))
 
 
 def test_forward_mode_is_refused_and_not_given_a_zero_tangent():

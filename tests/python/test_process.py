@@ -58,6 +58,13 @@ def test_example(capsys):
     assert capsys.readouterr().out.endswith("o [1, 50, 4, 128], state [2, 4, 128, 128]\n")
 
 
+def test_training_example_learns_as_the_loop_does():
+    train = runpy.run_path(str(HERE.parents[1] / "examples" / "train_recall.py"))["train"]
+    ours, loop = zip(*train(steps=40), strict=True)
+    assert ours == pytest.approx(loop, rel=1e-3)
+    assert ours[-1] < ours[0] - 0.3
+
+
 def test_readme_example(capsys):
     runpy.run_path(str(HERE.parents[1] / "examples" / "forward.py"))
     assert capsys.readouterr().out == "torch.Size([1, 256, 4, 128])\n"

@@ -4,17 +4,11 @@ import concurrent.futures
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from gated_delta import chunk_cumsum, chunk_gated_delta_rule
 from oracle import assert_same_bits, chain, make_inputs, run, stage_inputs
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -86,34 +80,29 @@ def test_calls_from_several_threads():
 
 
 @pytest.mark.parametrize("output_final_state", [False, True])
-def test_one_compiled_graph_serves_every_length(device, output_final_state):
+def test_one_compiled_graph_serves_every_length(device, output_final_state, compile_once):
     def layer(x):
         return chunk_gated_delta_rule(
             **x, scale=0.25, output_final_state=output_final_state, use_cache=True
         )
 
-    compiler = CompileCounterWithBackend("inductor" if device == "cpu" else "aot_eager")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = compile_once(layer, "inductor" if device == "cpu" else "aot_eager")
     for offsets in ([0, 5, 6, 7, 8, 70], [0, 1, 2, 3, 4, 5, 6, 133]):
         x = make_inputs(device, T=offsets[-1], offsets=offsets)
         assert_same_bits(compiled(x), layer(x))
-    assert compiler.frame_count == 1
 
 
-def test_compiled_stages():
-    compiler = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(chain, fullgraph=True, dynamic=True, backend=compiler)
+def test_compiled_stages(compile_once):
+    compiled = compile_once(chain)
     for T in (70, 200):
         x = stage_inputs("cpu", torch.float32, T)
         assert_same_bits(compiled(**x), chain(**x))
-    assert compiler.frame_count == 1
 
 
-def test_compiled_call_refuses_gradients():
-    x = make_inputs("cpu")
-    x["v"].requires_grad_()
-    with pytest.raises(NotImplementedError, match=r"^v requires a gradient"):
-        torch.compile(run, backend="aot_eager")(**x)
+def test_compiled_stage_refuses_gradients():
+    g = make_inputs("cpu")["g"].requires_grad_()
+    with pytest.raises(NotImplementedError, match=r"^g requires a gradient"):
+        torch.compile(chunk_cumsum, backend="aot_eager")(g)
 
 
 @pytest.mark.parametrize("output_final_state", [False, True])
