@@ -8,9 +8,10 @@
 
 namespace gdn::reference {
 
-// As gdn_chunk_gated_delta_rule_args describes them. States are [N, HV, K, V].
+// As the chunked and recurrent operators describe them. States are [N, HV, K, V].
 struct ForwardInputs {
   Array q, k, v, g, beta, initial_state, cu_seqlens, a_log, dt_bias;
+  Array gk, gv, parents;  // of the recurrent operator only
   std::optional<float> scale;
   bool use_qk_l2norm = false;
   bool use_beta_sigmoid = false;
@@ -20,6 +21,7 @@ struct ForwardInputs {
 
 struct ForwardOutputs {
   Array o, final_state;
+  std::vector<Array> checkpoints{};  // [m]: the states after m + 1 intervals
 };
 
 // A range of rows, where the batch and token axes count as one.
@@ -30,6 +32,6 @@ struct Rows {
 
 std::vector<Rows> sequences_of(const ForwardInputs& inputs);
 
-ForwardOutputs forward(const ForwardInputs& inputs);
+ForwardOutputs forward(const ForwardInputs& inputs, int64_t checkpoint_interval = 0);
 
 }  // namespace gdn::reference

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 
 add_executable(gdn_tests
+  backward_numerics_test.cpp
+  backward_packing_test.cpp
+  backward_test.cpp
   c_api_test.cpp
   conformance.cpp
   cpp_api_test.cpp

@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <utility>
 
-#include "support/forward_case.hpp"
+#include "support/backward_case.hpp"
 
 namespace gdn::support {
 
@@ -15,6 +16,10 @@ inline void fill(Array& array, double value) { array = Array(array.shape, value)
 
 inline void multiply(Array& array, double factor) {
   for (double& value : array.values) value *= factor;
+}
+
+inline void add(Array& array, const Array& other, double factor = 1) {
+  for (int64_t at = 0; at < array.size(); ++at) array.values[at] += factor * other.values[at];
 }
 
 // Tokens of a [1, T, ...] array.
@@ -42,6 +47,14 @@ inline ForwardCase slice_tokens(ForwardCase whole, Rows rows) {
   return whole;
 }
 
+// Gives an axis of a dense view stride zero, and its array the values that the view then shows.
+inline void broadcast(gdn_tensor& view, Array& array, int64_t axis) {
+  const int64_t stride = std::exchange(view.strides[axis], 0);
+  for (int64_t at = 0; at < array.size(); ++at) {
+    array.values[at] = array.values[at - at / stride % array.shape[axis] * stride];
+  }
+}
+
 // Every row becomes a key of exactly unit length in every dtype: 64 entries of plus or minus 1/8.
 inline void fill_with_one_key(Array& keys) {
   for (int64_t at = 0; at < keys.size(); ++at) {
@@ -65,6 +78,17 @@ inline Verdict same_bits(const char* name, const Array& got, const Array& expect
 inline Verdict same_bits(const reference::ForwardOutputs& got,
                          const reference::ForwardOutputs& expected) {
   return same_bits("o", got.o, expected.o) += same_bits("S", got.final_state, expected.final_state);
+}
+
+inline Verdict same_bits(const reference::Gradients& got, const reference::Gradients& expected) {
+  Verdict verdict = same_bits("d_q", got.q, expected.q);
+  verdict += same_bits("d_k", got.k, expected.k);
+  verdict += same_bits("d_v", got.v, expected.v);
+  verdict += same_bits("d_g", got.g, expected.g);
+  verdict += same_bits("d_beta", got.beta, expected.beta);
+  verdict += same_bits("d_S0", got.initial_state, expected.initial_state);
+  verdict += same_bits("d_A_log", got.a_log, expected.a_log);
+  return verdict += same_bits("d_dt_bias", got.dt_bias, expected.dt_bias);
 }
 
 }  // namespace gdn::support

@@ -96,7 +96,7 @@ TEST_F(CApi, OlderStructsAreExtendedWithZeros) {
   call.run();
   EXPECT_EQ(call.verify().failure, "");
 
-  gdn_plan plan{offsetof(gdn_plan, reason), GDN_BACKEND_AUTO, 0, "not ours"};
+  gdn_plan plan{offsetof(gdn_plan, reason), GDN_BACKEND_AUTO, 0, "not ours", 0};
   ASSERT_EQ(call.try_plan(plan), GDN_OK);
   EXPECT_EQ(plan.workspace_bytes, call.context.workspace_bytes);
   EXPECT_STREQ(plan.reason, "not ours");

@@ -1,5 +1,7 @@
 #include "conformance.hpp"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 namespace gdn::support {
@@ -7,13 +9,46 @@ namespace {
 
 constexpr int kPrintedFailures = 2;
 
-bool hopper_must_accept(const ForwardCase& given) {
+bool hopper_must_take_qkv(const ForwardCase& given) {
   const auto& formats = given.formats;
   const int64_t key_dim = given.k.shape[3];
   return formats.q.dtype != GDN_FLOAT32 && formats.k.dtype == formats.q.dtype &&
          formats.v.dtype == formats.q.dtype && key_dim <= 128 && key_dim % 4 == 0 &&
-         given.v.shape[3] % 8 == 0 && formats.o == Layout::kDense &&
+         given.v.shape[3] % 8 == 0;
+}
+
+// Whether rows are contiguous, aligned to 16 bytes and made of whole 16-byte pieces.
+bool has_whole_rows(const gdn_tensor* tensor) {
+  if (tensor == nullptr) return true;
+  const int64_t per_piece = 16 / bytes_of(tensor->dtype);
+  const auto is_whole = [=](int64_t elements) { return elements % per_piece == 0; };
+  return tensor->strides[3] == 1 && is_whole(tensor->shape[3]) &&
+         std::all_of(tensor->strides, tensor->strides + 3, is_whole) &&
+         reinterpret_cast<uintptr_t>(tensor->data) % 16 == 0;
+}
+
+bool hopper_must_accept(const ForwardCall& call) {
+  const auto& formats = call.inputs.formats;
+  return hopper_must_take_qkv(call.inputs) && formats.o == Layout::kDense &&
          formats.final_state == Layout::kDense;
+}
+
+bool hopper_must_accept(const BackwardCall& call) {
+  const auto& args = call.args;
+  return hopper_must_take_qkv(call.forward.inputs) &&
+         (args.d_o == nullptr || args.d_o->dtype == args.forward->q->dtype) &&
+         std::ranges::all_of(std::array{args.d_q, args.d_k, args.d_v, args.d_initial_state},
+                             has_whole_rows);
+}
+
+// Puts the case's name in front of any error that `work` throws.
+template <class Work>
+auto naming_errors(const std::string& name, Work work) {
+  try {
+    return work();
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(text(name, ": ", error.what()));
+  }
 }
 
 }  // namespace
@@ -40,14 +75,13 @@ std::vector<gdn_dtype> Conformance::main_dtypes() {
   return taken;
 }
 
-bool Conformance::accepts(const ForwardCall& call) {
+bool Conformance::accepts(const Call& call, bool by_hopper_too, const std::string& name) {
   gdn_plan plan{};
   plan.struct_size = sizeof plan;
   const gdn_status status = call.try_plan(plan);
-  const bool may_decline = is_hopper() && !hopper_must_accept(call.inputs);
-  if (status != GDN_OK && !(status == GDN_UNSUPPORTED && may_decline)) {
-    expect({0, gdn_last_error()}, call.inputs.summary());
-  }
+  const bool may_decline = is_hopper() && !by_hopper_too;
+  if (status != GDN_OK && !(status == GDN_UNSUPPORTED && may_decline))
+    expect({0, gdn_last_error()}, name);
   return status == GDN_OK;
 }
 
@@ -55,26 +89,39 @@ std::optional<ForwardOutputs> Conformance::check(ForwardCase given, const std::s
                                                  double half_tolerance) {
   const std::string name = text(label, label.empty() ? "" : " ", given.summary());
   const double tolerance = given.tolerance() == kHalfTolerance ? half_tolerance : given.tolerance();
-  try {
+  return naming_errors(name, [&]() -> std::optional<ForwardOutputs> {
     ForwardCall call(std::move(given), target());
-    if (!accepts(call)) return std::nullopt;
+    if (!accepts(call, hopper_must_accept(call), name)) return std::nullopt;
     call.run();
     expect(call.verify(reference::forward(call.inputs), tolerance), name);
     return call.outputs();
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(text(name, ": ", error.what()));
-  }
+  });
+}
+
+std::optional<Gradients> Conformance::check(BackwardCase given, const std::string& label) {
+  const std::string name = text(label, label.empty() ? "" : " ", given.summary());
+  return naming_errors(name, [&]() -> std::optional<Gradients> {
+    BackwardCall call(std::move(given), target());
+    if (!accepts(call, hopper_must_accept(call), name)) return std::nullopt;
+    const Gradients expected = call.expected();
+    call.run();
+    expect(call.verify(expected), name);
+    if (call.forward.plan().saved_bytes > 0) {
+      call.use_saved();
+      call.run_step();
+      expect(call.verify(expected), "saved " + name);
+    }
+    return call.outputs();
+  });
 }
 
 void Conformance::check(Stage stage, const StageCase& given, const std::string& label) {
   const std::string name = text(name_of(stage), ' ', label, ' ', given.summary());
-  try {
+  naming_errors(name, [&] {
     StageCall call(stage, given, target());
     call.run();
     expect(call.verify(), name);
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(text(name, ": ", error.what()));
-  }
+  });
 }
 
 void Conformance::check_stages(const StageCase& given, const std::string& label) {
@@ -84,6 +131,13 @@ void Conformance::check_stages(const StageCase& given, const std::string& label)
 ForwardOutputs Conformance::run(ForwardCase given) {
   ForwardCall call(std::move(given), target());
   call.run();
+  return call.outputs();
+}
+
+Gradients Conformance::run(BackwardCase given) {
+  BackwardCall call(std::move(given), target());
+  call.use_saved();
+  call.run_step();
   return call.outputs();
 }
 

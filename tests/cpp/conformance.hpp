@@ -8,12 +8,14 @@
 #include <string>
 #include <vector>
 
+#include "support/backward_case.hpp"
 #include "support/forward_case.hpp"
 #include "support/stage_case.hpp"
 
 namespace gdn::support {
 
 using reference::ForwardOutputs;
+using reference::Gradients;
 
 inline const std::vector<gdn_dtype> kFloatTypes = {GDN_FLOAT32, GDN_BFLOAT16, GDN_FLOAT16};
 inline const std::vector<Layout> kViews = {
@@ -31,24 +33,28 @@ class Conformance : public testing::TestWithParam<gdn_backend> {
   static std::vector<gdn_dtype> dtypes();
   static std::vector<gdn_dtype> main_dtypes();
 
-  // False if the back end declines the call, which is a failure unless it has the right to.
-  bool accepts(const ForwardCall& call);
-
   // Runs a case, judges it against the oracle and returns its outputs, unless it is declined.
   // `half_tolerance` applies where q, k or v has 16 bits.
   std::optional<ForwardOutputs> check(ForwardCase given, const std::string& label = "",
                                       double half_tolerance = kHalfTolerance);
+
+  // Runs the backward pass alone and, on a GPU, again after a forward pass that saves.
+  std::optional<Gradients> check(BackwardCase given, const std::string& label = "");
 
   void check(Stage stage, const StageCase& given, const std::string& label = "");
   void check_stages(const StageCase& given, const std::string& label = "");
 
   // Runs a case that the back end must accept, without judging it.
   static ForwardOutputs run(ForwardCase given);
+  static Gradients run(BackwardCase given);
 
   // Fails the test if the verdict does. Only a test's first few failures are printed.
   void expect(const Verdict& verdict, const std::string& label);
 
  private:
+  // False if the back end declines the call, which is a failure unless it has the right to.
+  bool accepts(const Call& call, bool by_hopper_too, const std::string& name);
+
   int failures_ = 0;
 };
 

@@ -253,10 +253,7 @@ TEST_P(Forward, BroadcastInputs) {
           {"g", &c.g}, {"beta", &c.beta}, {"initial_state", &c.initial_state}};
       for (const auto& [name, array] : inputs) {
         if (axis == 1 && array == &c.k) continue;  // repeated keys have tests of their own
-        const int64_t stride = std::exchange(call[name].view.strides[axis], 0);
-        for (int64_t at = 0; at < array->size(); ++at) {
-          array->values[at] = array->values[at - at / stride % array->shape[axis] * stride];
-        }
+        broadcast(call[name].view, *array, axis);
       }
       call.run();
       expect(call.verify(), text("stride 0 on axis ", axis, ' ', c.summary()));

@@ -1,5 +1,6 @@
 // What only a GPU back end faces: graphs, streams, several devices, unchecked offsets, gigabytes.
 #include "arrays.hpp"
+#include "cases.hpp"
 #include "conformance.hpp"
 #include "far_rows.hpp"
 #include "scoped_environment.hpp"
@@ -13,8 +14,18 @@ GDN_TEST_ON(OnGpu, GDN_BACKEND_PORTABLE, GDN_BACKEND_HOPPER);
 void set_offsets(ForwardCall& call, const std::vector<double>& offsets) {
   call.inputs.cu_seqlens.values = offsets;
   call["cu_seqlens"].write(call.inputs.cu_seqlens);
-  call["o"].restore();
-  call["final_state"].restore();
+  call.clear_outputs();
+}
+
+// For four sequences of 1,500 tokens in all.
+std::vector<std::vector<double>> garbage_offsets(gdn_dtype dtype) {
+  std::vector<std::vector<double>> garbage = {{0, 5000, 9000, 20000, 1e9},
+                                              {-7, -1e9, 100, -1, 50},
+                                              {1500, 1000, 500, 100, 0},
+                                              {0, 1500, 0, 1500, 0},
+                                              {2147483647, -2147483648.0, 2147483647, 0, 1501}};
+  for (auto& offsets : garbage) offsets.back() += dtype == GDN_INT64 ? 0x1p40 : 0;
+  return garbage;
 }
 
 TEST_P(OnGpu, GraphReplaysWithNewOffsets) {
@@ -37,17 +48,11 @@ TEST_P(OnGpu, GraphReplaysWithNewOffsets) {
 }
 
 TEST_P(OnGpu, GarbageOffsetsStayInBounds) {
-  const std::vector<double> garbage[] = {{0, 5000, 9000, 20000, 1e9},
-                                         {-7, -1e9, 100, -1, 50},
-                                         {1500, 1000, 500, 100, 0},
-                                         {0, 1500, 0, 1500, 0},
-                                         {2147483647, -2147483648.0, 2147483647, 0, 1501}};
   for (const gdn_dtype index_dtype : {GDN_INT32, GDN_INT64}) {
     ForwardCase c(GDN_BFLOAT16, packed({100, 200, 300, 900}, {.key_heads = 1, .value_heads = 2}));
     c.formats.cu_seqlens.dtype = index_dtype;
     ForwardCall call(c, target());
-    for (std::vector<double> offsets : garbage) {
-      if (index_dtype == GDN_INT64) offsets.back() += 0x1p40;
+    for (const auto& offsets : garbage_offsets(index_dtype)) {
       set_offsets(call, offsets);
       call.run();
       expect({0, call.stray_write()}, text("offsets ", offsets[0], ", ", offsets[1], ", ..."));
@@ -55,6 +60,75 @@ TEST_P(OnGpu, GarbageOffsetsStayInBounds) {
     set_offsets(call, c.cu_seqlens.values);
     call.run();
     expect(call.verify(), "good offsets on the used workspace");
+  }
+}
+
+TEST_P(OnGpu, GraphOfATrainingStepReplaysWithNewOffsets) {
+  for (const int64_t times : {1, 4}) {
+    const ForwardSizes sizes = packed({100 * times, 412 * times, 0}, {1, 0, 1, 4});
+    BackwardCall call(BackwardCase(with_every_fused_option(ForwardCase(GDN_BFLOAT16, sizes))),
+                      target());
+    call.use_saved();
+    const Stream::Work replay = call.stream.capture([&] { call.run_step(); });
+    replay();
+    expect(call.verify(), "as captured " + call.forward.inputs.summary());
+
+    set_offsets(call.forward, {0, 1, 65, 400.0 * times});
+    call.clear_outputs();
+    replay();
+    expect(call.verify(), "new offsets " + call.forward.inputs.summary());
+    const Gradients replayed = call.outputs();
+    call.clear_outputs();
+    call.run_step();
+    expect(same_bits(replayed, call.outputs()), "against eager " + call.forward.inputs.summary());
+  }
+}
+
+TEST_P(OnGpu, GarbageOffsetsStayInBoundsInTheBackwardPass) {
+  for (const bool saved : {false, true}) {
+    BackwardCase c(with_every_fused_option(
+        ForwardCase(GDN_BFLOAT16, packed({100, 200, 300, 900}, {1, 0, 1, 4, 64, 64}))));
+    c.formats.cu_seqlens.dtype = saved ? GDN_INT32 : GDN_INT64;
+    BackwardCall call(c, target());
+    if (saved) call.use_saved();
+    for (const auto& offsets : garbage_offsets(c.formats.cu_seqlens.dtype)) {
+      set_offsets(call.forward, offsets);
+      call.run_step();
+      expect({0, call.stray_write() + call.forward.stray_write()},
+             text("saved=", saved, " offsets ", offsets[0], ", ", offsets[1], ", ..."));
+    }
+    set_offsets(call.forward, c.cu_seqlens.values);
+    call.run_step();
+    expect(call.verify(), text("saved=", saved, " good offsets on the used workspace"));
+  }
+}
+
+TEST_P(OnGpu, SavingLeavesTheForwardPassRightAndTheBackwardPassOnlyReadsIt) {
+  for (const gdn_dtype dtype : dtypes()) {
+    BackwardCall call(BackwardCase(dtype, packed({300, 0, 70}, {1, 0, 1, 2})), target());
+    call.use_saved();
+    call.forward.run();
+    expect(call.forward.verify(), call.forward.inputs.summary());
+    EXPECT_FALSE(call.forward["saved"].is_unchanged());
+    const std::vector<std::byte> saved = call.forward["saved"].bytes();
+    call.run();
+    EXPECT_TRUE(call.forward["saved"].bytes() == saved);
+  }
+}
+
+TEST_P(OnGpu, BackwardPassReadsWhatTheOtherBackEndSaved) {
+  if (describe_gpu(0).capability != 90) GTEST_SKIP() << "this GPU has one back end";
+  for (const gdn_dtype dtype : {GDN_BFLOAT16, GDN_FLOAT16}) {
+    for (const ForwardSizes& sizes :
+         {packed({130, 0, 1, 300, 64}, {1, 0, 1, 4, 96, 72}), ForwardSizes{1, 1100, 1, 4}}) {
+      const ForwardCase plain(dtype, sizes);
+      const BackwardCase c(dtype == GDN_FLOAT16 ? plain : with_every_fused_option(plain));
+      BackwardCall call(c, target());
+      call.forward.context.backend = is_hopper() ? GDN_BACKEND_PORTABLE : GDN_BACKEND_HOPPER;
+      call.use_saved();
+      call.run_step();
+      expect(call.verify(), c.summary());
+    }
   }
 }
 
@@ -104,44 +178,43 @@ TEST_P(OnGpu, LargeRaggedBatchFinishesBesideABusyStream) {
   expect(neighbour.verify(), "second stream");
 }
 
+TEST_P(OnGpu, LargeRaggedTrainingStepFinishesBesideABusyStream) {
+  const ForwardSizes sizes =
+      packed({1238, 1199, 1240, 1216, 1187, 1203, 519}, {1, 0, 16, 48, 64, 64});
+  BackwardCall call(BackwardCase(GDN_BFLOAT16, sizes), target());
+  BackwardCall neighbour(BackwardCase(with_mixed_decays(two_heads(8192))), target());
+  call.use_saved();
+  neighbour.provide_workspace();
+  for (int repeat = 0; repeat < 100; ++repeat) {
+    call.run_step();
+    neighbour.run_step();
+  }
+  expect(call.verify(), "ragged batch");
+  expect(neighbour.verify(), "second stream");
+}
+
 TEST_P(OnGpu, LargeBatchStrides) {
   ForwardCall call(ForwardCase(GDN_BFLOAT16, {.batch = 3, .tokens = 100}), target());
   run_with_far_rows(call);
   expect(call.verify(), "rows 2^30 apart");
 }
 
-// 524,544 tokens of 32 heads pass 2^31 elements. They repeat every 256 tokens, within which the
-// gates forget everything, so the last period's outputs are those of the second.
 TEST_P(OnGpu, LargeTokenOffsets) {
-  constexpr int64_t kPeriod = 256, kTokens = 524544;
-  ForwardCase c(GDN_BFLOAT16, {1, 2 * kPeriod, 32, 32});
-  multiply(c.g, 4);
-  for (Array* array : {&c.q, &c.k, &c.v, &c.g, &c.beta}) {
-    std::copy_n(array->values.begin(), array->size() / 2, &(*array)(0, kPeriod));
-  }
-  ForwardCall call(c, target());
-  const int device = target().device;
-  const int64_t o_period_bytes = kPeriod * call["o"].view.strides[1] * bytes_of(GDN_BFLOAT16);
-  auto* const short_o = static_cast<std::byte*>(call["o"].view.data);
-
-  std::vector<Memory> memory;
-  for (const char* name : {"q", "k", "v", "g", "beta", "o"}) {
-    gdn_tensor& view = call[name].view;
-    const int64_t row_bytes = view.strides[1] * bytes_of(view.dtype);
-    std::byte* rows = memory.emplace_back(allocate(device, kTokens * row_bytes)).get();
-    copy(device, rows, view.data, kPeriod * row_bytes);
-    for (int64_t done = kPeriod; done < kTokens; done *= 2) {
-      copy(device, rows + done * row_bytes, rows, std::min(done, kTokens - done) * row_bytes);
-    }
-    view.data = rows;
-    view.shape[1] = kTokens;
-  }
-  call.run();
-  const std::byte* long_o = memory.back().get();
-  copy(device, short_o, long_o, o_period_bytes);
-  copy(device, short_o + o_period_bytes, long_o + (kTokens / kPeriod - 1) * o_period_bytes,
-       o_period_bytes);
+  ForwardCall call(periodic_case(), target());
+  run_with_many_periods(call);
   expect(call.verify(), "first and last 256 tokens");
+}
+
+TEST_P(OnGpu, LargeStridesAndOffsetsInTheBackwardPass) {
+  BackwardCall call(BackwardCase(GDN_BFLOAT16, {.batch = 3, .tokens = 100}), target());
+  run_with_far_rows(call, &call.forward);
+  expect(call.verify(), "rows 2^30 apart");
+
+  BackwardCase c(periodic_case());
+  repeat_first_period(c.d_o);
+  BackwardCall periodic(c, target());
+  run_with_many_periods(periodic, &periodic.forward);
+  expect(periodic.verify(), "first and last 256 tokens");
 }
 
 }  // namespace

@@ -2,8 +2,11 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numeric>
+#include <tuple>
 
 #include "arrays.hpp"
+#include "cases.hpp"
 
 namespace gdn::support {
 namespace {
@@ -22,6 +25,48 @@ TEST(Oracle, OneStepInSmallNumbers) {
   const reference::ForwardOutputs out = reference::forward(in);
   EXPECT_NEAR(out.final_state.values[0], 7, 1e-14);
   EXPECT_NEAR(out.o.values[0], 7, 1e-14);
+}
+
+double dot(const Array& a, const Array& b) {
+  return std::inner_product(a.values.begin(), a.values.end(), b.values.begin(), 0.0);
+}
+
+// The sequences span several of the oracle's blocks of tokens, and V several of its strands.
+TEST(Oracle, GradientsAgreeWithFiniteDifferences) {
+  for (const bool fused : {false, true}) {
+    const ForwardCase plain(GDN_FLOAT32, {1, 110, 2, 4, 6, 37, {3, 73, 73, 105}});
+    BackwardCase c(fused ? with_every_fused_option(plain) : plain);
+    c.tiled_heads = fused;
+    const reference::Gradients d = reference::backward(c, c.d_o, c.d_final_state);
+    const auto loss = [&] {
+      const reference::ForwardOutputs out = reference::forward(c);
+      return dot(out.o, c.d_o) + dot(out.final_state, c.d_final_state);
+    };
+    const std::tuple<const char*, Array&, const Array&> inputs[] = {
+        {"q", c.q, d.q},
+        {"k", c.k, d.k},
+        {"v", c.v, d.v},
+        {"g", c.g, d.g},
+        {"beta", c.beta, d.beta},
+        {"S0", c.initial_state, d.initial_state},
+        {"A_log", c.a_log, d.a_log},
+        {"dt_bias", c.dt_bias, d.dt_bias}};
+    Random random(3);
+    for (const auto& [name, input, gradient] : inputs) {
+      for (int trial = 0; trial < 3 && input.present(); ++trial) {
+        constexpr double kStep = 1e-6;
+        const Array direction = random.gaussian(input.shape);
+        add(input, direction, kStep);
+        const double above = loss();
+        add(input, direction, -2 * kStep);
+        const double below = loss();
+        add(input, direction, kStep);
+        EXPECT_NEAR((above - below) / (2 * kStep), dot(gradient, direction),
+                    1e-6 * std::sqrt(dot(gradient, gradient)))
+            << name << " fused=" << fused;
+      }
+    }
+  }
 }
 
 class Judge : public testing::Test {
@@ -66,6 +111,15 @@ TEST_F(Judge, SeesOneBadElement) {
   got(0, 5, 0, 0) = 1.0003;
   EXPECT_EQ(compare_elements("o", got, expected, 2e-4).failure, "");
   EXPECT_NE(compare_elements("o", got, expected, 1e-4).failure, "");
+}
+
+TEST_F(Judge, SeesOneBadSumEvenWhereItsTermsCancel) {
+  Array terms({1, 100, 2}, 1), sums({2});
+  for (int t = 0; t < 100; t += 2) terms(0, t, 1) = -1;
+  sums.values = {100.5, 0.05};
+  EXPECT_EQ(compare_sums("d", sums, terms, 0.01).failure, "");
+  sums(1) = 0.2;
+  EXPECT_EQ(compare_sums("d", sums, terms, 0.01).failure, "error 0.02 > 0.01; d[1] = 0.2 not 0");
 }
 
 TEST(StrayWrites, AreSeenInInputsAndAroundOutputsAndWorkspace) {

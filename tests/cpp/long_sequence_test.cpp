@@ -1,8 +1,7 @@
 // Long sequences with few heads, which a GPU back end cuts among its blocks. It may drop only the
 // history that has provably decayed, so these cases keep history alive in ways that gates hide.
-#include <cmath>
-
 #include "arrays.hpp"
+#include "cases.hpp"
 #include "conformance.hpp"
 
 namespace gdn::support {
@@ -10,23 +9,6 @@ namespace {
 
 class LongSequences : public Conformance {};
 GDN_TEST_ON_EVERY_BACKEND(LongSequences);
-
-ForwardCase two_heads(int tokens, gdn_dtype dtype = GDN_BFLOAT16) {
-  return ForwardCase(dtype, {1, tokens, 1, 2});
-}
-
-// Heads take turns: no decay, gone within a chunk, gone within a few chunks, slow.
-ForwardCase with_mixed_decays(ForwardCase c) {
-  constexpr std::array kFactors = {0.0, 20.0, 2.0, 0.02};
-  for (int64_t at = 0; at < c.g.size(); ++at) c.g.values[at] *= kFactors[at % c.g.shape[2] % 4];
-  return c;
-}
-
-// Keys within the first eight axes, so that nothing ever overwrites the rest of the state.
-void flatten_keys(ForwardCase& c) {
-  for (int64_t at = 0; at < c.k.size(); ++at) c.k.values[at] *= at % c.k.shape[3] < 8 ? 1 : 0;
-  c.k = unit_rows(c.k);
-}
 
 TEST_P(LongSequences, EveryRateOfDecay) {
   for (const double factor : {20.0, 4.0, 1.0, 0.2, 0.02, 0.0}) {
@@ -71,20 +53,9 @@ TEST_P(LongSequences, LowRankKeysKeepTheInitialStateForever) {
   }
 }
 
-// Each 16th key is 7 times an axis that the others avoid. With beta = 1 it multiplies that row of
-// the state by -48, nearly undoing the decay of exp(-4) since the last one.
 TEST_P(LongSequences, GrowthFromLongKeysCancelsTheDecay) {
   for (const gdn_dtype dtype : main_dtypes()) {
-    ForwardCase c = two_heads(4096, dtype);
-    c.g = Random(2).uniform(c.g.shape, -0.27, -0.23);
-    for (int t = 0; t < 4096; ++t) {
-      c.k(0, t, 0, 0) = 0;
-      if (t % 16 != 5) continue;
-      fill_tokens(c.k, {t, t + 1}, 0);
-      fill_tokens(c.beta, {t, t + 1}, 1);
-      c.k(0, t, 0, 0) = 7;
-    }
-    check(c, "", /*half_tolerance=*/0.04);
+    check(growth_case(dtype, 4096), "", /*half_tolerance=*/0.04);
   }
 }
 
@@ -148,18 +119,7 @@ TEST_P(LongSequences, HeadSizesInBothStateLayouts) {
 
 TEST_P(LongSequences, EveryFusedOption) {
   for (const gdn_dtype dtype : dtypes()) {
-    ForwardCase c(dtype, {1, 3000, 1, 4});
-    Random random(2);
-    c.q = random.gaussian(c.q.shape, 3);
-    c.k = random.gaussian(c.k.shape, 3);
-    c.g = random.gaussian(c.g.shape);
-    c.beta = random.gaussian(c.beta.shape);
-    c.dt_bias = random.gaussian({4});
-    c.a_log = Array({4});
-    c.a_log.values = {-12, -5, -2, std::log(16)};
-    c.formats.g.dtype = c.formats.beta.dtype = dtype;
-    c.use_qk_l2norm = c.use_beta_sigmoid = c.allow_neg_eigval = c.state_v_first = true;
-    check(c);
+    check(with_every_fused_option(ForwardCase(dtype, {1, 3000, 1, 4})));
   }
 }
 

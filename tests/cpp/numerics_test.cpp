@@ -3,37 +3,14 @@
 #include <limits>
 
 #include "arrays.hpp"
+#include "cases.hpp"
 #include "conformance.hpp"
 
 namespace gdn::support {
 namespace {
 
-constexpr double kParallelKeysTolerance = 0.04;
-constexpr double kReflectionTolerance = 0.06;  // the same with beta near 2
-
 class Numerics : public Conformance {};
 GDN_TEST_ON_EVERY_BACKEND(Numerics);
-
-// q = k = one unit key at every token, with no decay, no initial state and a scale of one.
-ForwardCase one_key_case(gdn_dtype dtype, int tokens, double beta) {
-  ForwardCase c(dtype, {1, tokens, 1, 1});
-  fill_with_one_key(c.q);
-  fill_with_one_key(c.k);
-  fill(c.g, 0);
-  fill(c.beta, beta);
-  round_to(dtype, c.v);
-  c.initial_state = {};
-  c.scale = 1;
-  return c;
-}
-
-// beta = 0, so that the state only decays.
-ForwardCase decay_only_case(gdn_dtype dtype, int tokens, double gate) {
-  ForwardCase c(dtype, {1, tokens, 1, 2});
-  fill(c.beta, 0);
-  fill(c.g, gate);
-  return c;
-}
 
 double tolerance_of(gdn_dtype dtype, double half_tolerance) {
   return dtype == GDN_FLOAT32 ? kFloat32Tolerance : half_tolerance;
@@ -141,14 +118,8 @@ TEST_P(Numerics, RepeatedKeyWithBetaTwoReflects) {
 TEST_P(Numerics, NearlyParallelKeys) {
   for (const gdn_dtype dtype : dtypes()) {
     for (const double spread : {0.01, 0.1, 0.3}) {
-      ForwardCase c(dtype);
-      const Array noise = c.k;
-      fill_with_one_key(c.k);
-      for (int64_t at = 0; at < noise.size(); ++at) c.k.values[at] += spread * noise.values[at];
-      c.k = unit_rows(c.k);
-      c.beta = Random(2).uniform(c.beta.shape, 0.9, 1);
-      fill(c.g, -1e-3);
-      check(c, text("spread=", spread), kParallelKeysTolerance);
+      check(with_parallel_keys(ForwardCase(dtype), spread), text("spread=", spread),
+            kParallelKeysTolerance);
     }
   }
 }

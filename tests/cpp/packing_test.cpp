@@ -1,5 +1,6 @@
 // Packed, empty and padded sequences, and what must not depend on the rest of the batch.
 #include "arrays.hpp"
+#include "cases.hpp"
 #include "conformance.hpp"
 
 namespace gdn::support {
@@ -7,10 +8,6 @@ namespace {
 
 class Packing : public Conformance {};
 GDN_TEST_ON_EVERY_BACKEND(Packing);
-
-void poison(ForwardCase& c, Rows rows) {
-  for (Array* array : {&c.q, &c.k, &c.v, &c.g, &c.beta}) fill_tokens(*array, rows, kNan);
-}
 
 // The outputs of sequences [first, last), whose tokens are `rows`.
 ForwardOutputs part_of(const ForwardOutputs& outputs, Rows rows, Rows sequences) {
@@ -81,16 +78,12 @@ TEST_P(Packing, NanStaysInItsOwnSequence) {
 }
 
 TEST_P(Packing, ManyShortSequences) {
-  Random random(2);
-  std::vector<int64_t> lengths(150);
-  for (int64_t& length : lengths) length = random.between(0, 20);
+  const std::vector<int64_t> lengths = random_lengths(150, 0, 20);
   check(ForwardCase(GDN_BFLOAT16, packed(lengths, {.key_heads = 1, .value_heads = 2})));
 }
 
 TEST_P(Packing, LargeCountOfSequencesAndHeads) {
-  Random random(2);
-  std::vector<int64_t> lengths(2100);
-  for (int64_t& length : lengths) length = random.between(1, 3);
+  const std::vector<int64_t> lengths = random_lengths(2100, 1, 3);
   ForwardCase c(GDN_BFLOAT16, packed(lengths, {1, 0, 16, 32, 8, 8}));
   c.q = c.k;  // so that no lone token's output is a cancelling q.k
   multiply(c.initial_state, 0.1);
@@ -99,9 +92,7 @@ TEST_P(Packing, LargeCountOfSequencesAndHeads) {
 
 TEST_P(Packing, BatchInvariantBitsIgnoreOtherSequences) {
   for (const int others : {23, 300}) {
-    Random random(others);
-    std::vector<int64_t> lengths(others + 1);
-    for (int64_t& length : lengths) length = random.between(0, 3000 / others);
+    std::vector<int64_t> lengths = random_lengths(others + 1, 0, 3000 / others);
     lengths[7] = 5000;
     ForwardCase c(GDN_BFLOAT16, packed(lengths, {.key_heads = 1, .value_heads = 2}));
     for (int64_t t = 0; t < c.g.shape[1]; ++t) c.g(0, t, 0) = 0;

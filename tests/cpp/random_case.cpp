@@ -58,7 +58,7 @@ ForwardCase random_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes) {
   const gdn_dtype dtype = random.pick(dtypes);
   ForwardCase c(dtype, random_sizes(random), seed);
   // A lone token's output is proportional to q.k, and has no relative accuracy where that cancels.
-  for (int64_t at = 0; at < c.q.size(); ++at) c.q.values[at] += 2 * c.k.values[at];
+  add(c.q, c.k, 2);
   draw_gate(random, c);
   draw_formats(random, c);
   for (bool* option : {&c.use_qk_l2norm, &c.use_beta_sigmoid, &c.state_v_first, &c.tiled_heads,
@@ -71,6 +71,25 @@ ForwardCase random_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes) {
   if (random.coin()) c.scale = 0.5;
   if (random.between(0, 2) == 0) c.initial_state = {};
   c.output_final_state = random.between(0, 3) > 0;
+  return c;
+}
+
+BackwardCase random_backward_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes) {
+  BackwardCase c(random_case(seed, dtypes), seed + 1000);
+  Random random(seed + 2000);
+  auto& f = c.gradient_formats;
+  f.d_final_state.dtype = random.pick(kFloatTypes);
+  for (Layout* layout : {&f.d_o.layout, &f.d_final_state.layout, &f.d_gates}) {
+    if (random.between(0, 3) == 0) *layout = random.pick(kViews);
+  }
+  for (Layout* layout : {&f.d_q, &f.d_k, &f.d_v, &f.d_initial_state}) {
+    if (random.between(0, 9) == 0) *layout = random.pick(kViews);
+  }
+  for (bool* wanted :
+       {&c.wants_d_g, &c.wants_d_initial_state, &c.wants_d_a_log, &c.wants_d_dt_bias}) {
+    *wanted = random.between(0, 3) > 0;
+  }
+  if (random.between(0, 2) == 0) c.d_final_state = {};
   return c;
 }
 

@@ -2,11 +2,13 @@
 
 #include <vector>
 
-#include "support/forward_case.hpp"
+#include "support/backward_case.hpp"
 
 namespace gdn::support {
 
 // A small problem in which every size, option, dtype and layout is drawn from the seed.
 ForwardCase random_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes);
+
+BackwardCase random_backward_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes);
 
 }  // namespace gdn::support

@@ -37,6 +37,12 @@ void Call::run() {
   check(try_run());
 }
 
+void Call::clear_outputs() {
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.is_output) tensor.restore();
+  }
+}
+
 std::string Call::stray_write() const {
   for (const auto& [name, tensor] : tensors) {
     if (tensor.is_output && !tensor.is_unchanged_around_elements()) return "wrote around " + name;

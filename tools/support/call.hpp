@@ -42,6 +42,9 @@ class Call {
   // Provides a workspace first, if there is none. On a GPU it does not wait.
   void run();
 
+  // Back to what they held before the first run.
+  void clear_outputs();
+
   // Names an input, or the memory around an output or the workspace, that changed; or is empty.
   std::string stray_write() const;
 

@@ -10,6 +10,7 @@ namespace gdn::support {
 namespace {
 
 constexpr int64_t kRun = 64;
+constexpr int64_t kFewTokens = 8;
 constexpr double kRunFactor = 3;
 // A run is judged against at least this share of its sequence's RMS, since its own may vanish.
 constexpr double kQuietRun = 1e-3;
@@ -79,16 +80,20 @@ struct Pair {
   }
 };
 
-Verdict compare_head(const Pair& pair, Rows rows, int64_t head, double tolerance) {
+Verdict compare_head(const Pair& pair, Rows rows, int64_t head, const Tolerance& allowed) {
+  const double tolerance = allowed.relative;
+  const double floor =
+      std::max(allowed.floor, rows.end - rows.begin < kFewTokens ? allowed.floor_of_few_tokens : 0);
   std::vector<Squares> by_row;
   for (int64_t row = rows.begin; row < rows.end; ++row) by_row.push_back(pair.squares(row, head));
   const Squares whole = sum(by_row);
-  double error = whole.relative_error();
+  const double quiet = std::max(floor, kQuietRun * whole.rms());
+  double error = whole.relative_error(floor);
   double limit = tolerance;
   // The last run absorbs the remainder.
   for (std::span<const Squares> rest = by_row; error <= limit && !rest.empty();) {
     const size_t length = rest.size() < 2 * kRun ? rest.size() : kRun;
-    const double run_error = sum(rest.first(length)).relative_error(kQuietRun * whole.rms());
+    const double run_error = sum(rest.first(length)).relative_error(quiet);
     if (run_error > kRunFactor * tolerance) {
       error = run_error;
       limit = kRunFactor * tolerance;
@@ -97,9 +102,7 @@ Verdict compare_head(const Pair& pair, Rows rows, int64_t head, double tolerance
   }
   if (error <= limit) return {error, ""};
 
-  const auto is_bad = [&](const Squares& row) {
-    return row.relative_error(kQuietRun * whole.rms()) > limit;
-  };
+  const auto is_bad = [&](const Squares& row) { return row.relative_error(quiet) > limit; };
   const auto bad = std::find_if(by_row.begin(), by_row.end(), is_bad);
   const int64_t first = bad == by_row.end() ? 0 : bad - by_row.begin();
   const std::string tokens = text(std::count_if(by_row.begin(), by_row.end(), is_bad), '/',
@@ -108,7 +111,8 @@ Verdict compare_head(const Pair& pair, Rows rows, int64_t head, double tolerance
                       pair.locate(rows.begin + first, head, limit * by_row[first].rms()))};
 }
 
-Verdict compare_heads(const Pair& pair, const std::vector<Rows>& sequences, double tolerance) {
+Verdict compare_heads(const Pair& pair, const std::vector<Rows>& sequences,
+                      const Tolerance& tolerance) {
   Verdict verdict;
   int failed = 0, judged = 0;
   for (size_t n = 0; n < sequences.size(); ++n) {
@@ -127,6 +131,16 @@ Verdict compare_heads(const Pair& pair, const std::vector<Rows>& sequences, doub
 
 }  // namespace
 
+Tolerance Tolerance::stored_as(gdn_dtype dtype) const {
+  Tolerance wider = *this;
+  if (dtype == GDN_BFLOAT16) wider.relative = std::max(relative, 0x1p-8 + kFloat32Tolerance);
+  if (dtype == GDN_FLOAT16) {
+    wider.relative = std::max(relative, 0x1p-11 + kFloat32Tolerance);
+    wider.floor = std::max(floor, 0x1p-14);  // the least normal number
+  }
+  return wider;
+}
+
 Verdict& Verdict::operator+=(const Verdict& other) {
   error = std::max(error, other.error);
   if (!failure.empty() && !other.failure.empty()) failure += " | ";
@@ -135,7 +149,7 @@ Verdict& Verdict::operator+=(const Verdict& other) {
 }
 
 Verdict compare_tokens(const std::string& name, const Array& got, const Array& expected,
-                       const std::vector<Rows>& sequences, double tolerance) {
+                       const std::vector<Rows>& sequences, Tolerance tolerance) {
   const int64_t row_size = got.offset(0, 1);
   const Pair pair{name, got, expected, got.shape[2], row_size / got.shape[2]};
   Verdict verdict = compare_heads(pair, sequences, tolerance);
@@ -150,10 +164,37 @@ Verdict compare_tokens(const std::string& name, const Array& got, const Array& e
 }
 
 Verdict compare_states(const std::string& name, const Array& got, const Array& expected,
-                       double tolerance) {
+                       Tolerance tolerance) {
   std::vector<Rows> sequences(got.shape[0]);
   for (int64_t n = 0; n < got.shape[0]; ++n) sequences[n] = {n, n + 1};
   return compare_heads({name, got, expected, got.shape[1], got.offset(0, 1)}, sequences, tolerance);
+}
+
+Verdict compare_sums(const std::string& name, const Array& got, const Array& terms,
+                     Tolerance tolerance) {
+  const int64_t rows = terms.shape[0] * terms.shape[1];
+  Verdict verdict;
+  for (int64_t head = 0; head < got.size(); ++head) {
+    double total = 0, squared_terms = 0, squared_runs = 0;
+    for (int64_t first = 0; first < rows; first += kRun) {
+      double run = 0;
+      for (int64_t row = first; row < std::min(rows, first + kRun); ++row) {
+        run += terms(0, row, head);
+        squared_terms += terms(0, row, head) * terms(0, row, head);
+      }
+      total += run;
+      squared_runs += run * run;
+    }
+    const double size = std::max({std::abs(total), std::sqrt(squared_terms),
+                                  std::sqrt(squared_runs), tolerance.floor, kNegligible});
+    const double error = nan_as_infinity(std::abs(got(head) - total) / size);
+    verdict.error = std::max(verdict.error, error);
+    if (error > tolerance.relative && verdict.failure.empty()) {
+      verdict.failure = text("error ", error, " > ", tolerance.relative, "; ", name, '[', head,
+                             "] = ", got(head), " not ", total);
+    }
+  }
+  return verdict;
 }
 
 Verdict compare_elements(const std::string& name, const Array& got, const Array& expected,

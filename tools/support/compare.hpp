@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "gated_delta/gated_delta.h"
 #include "reference/array.hpp"
 #include "reference/forward.hpp"
 
@@ -16,6 +17,18 @@ using reference::Rows;
 // Relative RMS errors.
 inline constexpr double kFloat32Tolerance = 1e-4;
 inline constexpr double kHalfTolerance = 0.012;
+
+// A limit on the RMS error, relative to the expected RMS or to a floor, whichever is larger.
+struct Tolerance {
+  Tolerance(double relative_error) : relative(relative_error) {}
+
+  // For a result that is stored in `dtype`, whose rounding may be the larger error.
+  Tolerance stored_as(gdn_dtype dtype) const;
+
+  double relative;
+  double floor = 0;
+  double floor_of_few_tokens = 0;  // for sequences so short that all of their values may cancel
+};
 
 template <class... Part>
 std::string text(const Part&... parts) {
@@ -36,11 +49,16 @@ struct Verdict {
 // tolerance. Three times that applies to each run of 64 tokens, so that a fault at one boundary
 // cannot hide in a long sequence. Rows outside every sequence must be zero.
 Verdict compare_tokens(const std::string& name, const Array& got, const Array& expected,
-                       const std::vector<Rows>& sequences, double tolerance);
+                       const std::vector<Rows>& sequences, Tolerance tolerance);
 
 // The same for each head of each sequence of an [N, H, K, V] array.
 Verdict compare_states(const std::string& name, const Array& got, const Array& expected,
-                       double tolerance);
+                       Tolerance tolerance);
+
+// Each element of an [H] array is a sum over the tokens of `terms`, [B, T, H]. Since a sum may
+// cancel, its error is relative to the size of its parts where that is larger.
+Verdict compare_sums(const std::string& name, const Array& got, const Array& terms,
+                     Tolerance tolerance);
 
 // Each element must be within tolerance (1 + |expected|).
 Verdict compare_elements(const std::string& name, const Array& got, const Array& expected,

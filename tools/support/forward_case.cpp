@@ -19,14 +19,14 @@ Array transposed_states(const Array& states) {
   return result;
 }
 
+}  // namespace
+
 std::string describe(const char* name, Format format, gdn_dtype usual) {
   const std::string dtype = format.dtype == usual ? "" : text(':', name_of(format.dtype));
   const std::string layout =
       format.layout == Layout::kDense ? "" : text(':', name_of(format.layout));
   return dtype.empty() && layout.empty() ? "" : text(' ', name, dtype, layout);
 }
-
-}  // namespace
 
 ForwardSizes packed(const std::vector<int64_t>& lengths, ForwardSizes sizes) {
   sizes.offsets.assign(1, 0);
@@ -50,6 +50,10 @@ ForwardCase::ForwardCase(gdn_dtype dtype, const ForwardSizes& sizes, uint64_t se
     cu_seqlens.values.assign(offsets.begin(), offsets.end());
   }
   formats.q.dtype = formats.k.dtype = formats.v.dtype = dtype;
+}
+
+Shape ForwardCase::state_shape() const {
+  return {std::ssize(sequences_of(*this)), v.shape[2], q.shape[3], v.shape[3]};
 }
 
 double ForwardCase::tolerance() const {
@@ -80,47 +84,49 @@ std::string ForwardCase::summary() const {
   return words;
 }
 
-ForwardCall::ForwardCall(ForwardCase given, Target where) : Call(where), inputs(std::move(given)) {
+const gdn_tensor* RuleCall::rounded_input(const std::string& name, Array& array, Format format) {
+  round_to(format.dtype, array);
+  return input(name, array, format);
+}
+
+const gdn_tensor* RuleCall::state_input(const std::string& name, Array& states, Format format) {
+  round_to(format.dtype, states);
+  return input(name, in_other_layout(states), format);
+}
+
+const gdn_tensor* RuleCall::state_output(const std::string& name, Shape shape, Format format) {
+  if (state_v_first_) std::swap(shape[2], shape[3]);
+  return output(name, shape, format);
+}
+
+Array RuleCall::in_other_layout(Array states) const {
+  return state_v_first_ ? transposed_states(states) : std::move(states);
+}
+
+Array RuleCall::read_tensor(const std::string& name) const {
+  return tensors.contains(name) ? tensors.at(name).read() : Array();
+}
+
+ForwardCall::ForwardCall(ForwardCase given, Target where)
+    : RuleCall(given, where), inputs(std::move(given)) {
   const auto& formats = inputs.formats;
-  const auto rounded_input = [this](const char* name, Array& array, Format format) {
-    round_to(format.dtype, array);
-    return input(name, array, format);
-  };
   bind(args, gdn_chunk_gated_delta_rule, gdn_chunk_gated_delta_rule_plan);
-  args.q = rounded_input("q", inputs.q, formats.q);
-  args.k = rounded_input("k", inputs.k, formats.k);
-  args.v = rounded_input("v", inputs.v, formats.v);
-  args.g = rounded_input("g", inputs.g, formats.g);
-  args.beta = rounded_input("beta", inputs.beta, formats.beta);
-  args.cu_seqlens = input("cu_seqlens", inputs.cu_seqlens, formats.cu_seqlens);
-  args.A_log = rounded_input("A_log", inputs.a_log, formats.gate_parameters);
-  args.dt_bias = rounded_input("dt_bias", inputs.dt_bias, formats.gate_parameters);
-  args.o = output("o", inputs.v.shape, {formats.q.dtype, formats.o});
-
-  Shape state_shape{std::ssize(sequences_of(inputs)), inputs.v.shape[2], inputs.q.shape[3],
-                    inputs.v.shape[3]};
-  round_to(formats.initial_state.dtype, inputs.initial_state);
-  if (inputs.state_v_first) std::swap(state_shape[2], state_shape[3]);
-  args.initial_state =
-      input("initial_state",
-            inputs.state_v_first ? transposed_states(inputs.initial_state) : inputs.initial_state,
-            formats.initial_state);
-  if (inputs.output_final_state) {
-    args.final_state = output("final_state", state_shape, {GDN_FLOAT32, formats.final_state});
-  }
-
-  args.scale = inputs.scale ? &*inputs.scale : nullptr;
-  args.use_qk_l2norm = inputs.use_qk_l2norm;
-  args.use_beta_sigmoid = inputs.use_beta_sigmoid;
-  args.allow_neg_eigval = inputs.allow_neg_eigval;
-  args.state_v_first = inputs.state_v_first;
-  args.tiled_heads = inputs.tiled_heads;
+  place_tokens_and_options(inputs, args);
   args.batch_invariant = inputs.batch_invariant;
+  args.initial_state = state_input("initial_state", inputs.initial_state, formats.initial_state);
+  args.o = output("o", inputs.v.shape, {formats.q.dtype, formats.o});
+  if (inputs.output_final_state) {
+    args.final_state =
+        state_output("final_state", inputs.state_shape(), {GDN_FLOAT32, formats.final_state});
+  }
+}
+
+void ForwardCall::provide_saved() {
+  args.saved = output("saved", {static_cast<int64_t>(plan().saved_bytes)}, {GDN_UINT8});
 }
 
 reference::ForwardOutputs ForwardCall::outputs() const {
-  Array state = inputs.output_final_state ? (*this)["final_state"].read() : Array();
-  return {(*this)["o"].read(), inputs.state_v_first ? transposed_states(state) : std::move(state)};
+  return {read_tensor("o"), read_states("final_state")};
 }
 
 Verdict ForwardCall::verify(const reference::ForwardOutputs& expected, double tolerance) const {

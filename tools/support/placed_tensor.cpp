@@ -28,6 +28,7 @@ void with_encoding(gdn_dtype dtype, Visit visit) {
   if (dtype == GDN_FLOAT16) visit(Float16{});
   if (dtype == GDN_INT32) visit(Integer<int32_t>{});
   if (dtype == GDN_INT64) visit(Integer<int64_t>{});
+  if (dtype == GDN_UINT8) visit(Integer<uint8_t>{});
 }
 
 // Outermost first.
@@ -46,6 +47,7 @@ int64_t lay_out(gdn_tensor& tensor, Layout layout) {
   const std::vector<int> axes = axes_in_memory(tensor.rank, layout);
   int64_t span = layout == Layout::kEveryOther ? 2 : 1;
   for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    if (*axis == 0 && layout == Layout::kSpacedSlots) span = 2 * span + 24;
     tensor.strides[*axis] = span;
     span *= tensor.shape[*axis];
     if (axis == axes.rbegin() && layout == Layout::kPaddedRows) span += 8;
@@ -61,12 +63,13 @@ int64_t count_of(const gdn_tensor& tensor) {
 }  // namespace
 
 const char* name_of(gdn_dtype dtype) {
-  return std::array{"fp32", "bf16", "fp16", "int32", "int64"}.at(dtype - GDN_FLOAT32);
+  return std::array{"fp32", "bf16", "fp16", "int32", "int64", "uint8"}.at(dtype - GDN_FLOAT32);
 }
 
 const char* name_of(Layout layout) {
   return std::array{"dense",       "padded-rows",   "odd-rows",         "off-by-one",
-                    "every-other", "heads-outside", "tokens-innermost", "tokens-reversed"}
+                    "every-other", "heads-outside", "tokens-innermost", "tokens-reversed",
+                    "spaced-slots"}
       .at(static_cast<int>(layout));
 }
 

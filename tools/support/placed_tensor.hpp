@@ -19,6 +19,7 @@ enum class Layout {
   kHeadsOutside,     // axes 1 and 2 trade places in memory: [B, H, T, D]
   kTokensInnermost,  // axis 1 has stride 1, as in a convolution's output
   kTokensReversed,   // axis 1 has a negative stride
+  kSpacedSlots,      // axis 0 steps over other data, as in a pool that several layers share
 };
 
 struct Format {
