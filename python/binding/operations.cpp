@@ -56,8 +56,7 @@ void read_pooled(Call& call, Args& args, gdn_state_slots& slots) {
   }
   read_outputs(call, args);
   read_options(call, args);
-  const int64_t interval = call.integer();
-  if (slots.checkpoint_slots != nullptr) slots.checkpoint_interval = interval;
+  slots.checkpoint_interval = call.integer();
   slots.padding_slot = call.slot();
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._allocation import Empty
 from ._arguments import INTEGERS, Input
 from ._operation import Outputs
 
@@ -51,21 +52,22 @@ def sequence_count(batch: int, cu_seqlens: Tensor | None) -> int:
     return batch if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
 
 
-def new_o(v: Tensor, like: Tensor) -> Tensor:
-    """An empty output in the dtype of `like`."""
-    return like.new_empty(*v.shape)
+def new_o(v: Tensor, dtype: torch.dtype, empty: Empty) -> Tensor:
+    B, T, HV, V = v.shape
+    return empty(v, B, T, HV, V, dtype)
 
 
-def new_states(tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:
+def new_states(tensors: Sequence[Any], options: Sequence[Any], empty: Empty) -> Tensor:
     """An empty float32 state for each sequence."""
-    q: Tensor = tensors[0]
-    B, _, HV, V = tensors[2].shape
-    K = q.shape[3]
-    rows, columns = (V, K) if options[_STATE_V_FIRST] else (K, V)
-    N = sequence_count(B, tensors[_CU_SEQLENS])
-    return q.new_empty(N, HV, rows, columns, dtype=torch.float32)
+    q, v = tensors[0], tensors[2]
+    B, _, HV, V = v.shape
+    N, K = sequence_count(B, tensors[_CU_SEQLENS]), q.shape[3]
+    if options[_STATE_V_FIRST]:
+        return empty(v, N, HV, V, K, torch.float32)
+    return empty(v, N, HV, K, V, torch.float32)
 
 
-def allocate_results(tensors: Sequence[Any], options: Sequence[Any]) -> Outputs:
+def allocate_results(tensors: Sequence[Any], options: Sequence[Any], empty: Empty) -> Outputs:
     """The chunked operator's o, and its final state if the last option asks for one."""
-    return new_o(tensors[2], tensors[0]), new_states(tensors, options) if options[-1] else None
+    o = new_o(tensors[2], tensors[0].dtype, empty)
+    return o, new_states(tensors, options, empty) if options[-1] else None

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from ._allocation import Empty, quick_empty, traceable_empty
 from ._arguments import Input, check_backend, check_inputs, needs_gradient, refuse_gradients
 from ._native import binding
 
@@ -38,11 +39,12 @@ def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
         or forward_ad._current_level >= 0
     ):
         return True
+    grad_mode = is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
             (type(tensor) is not Tensor and type(tensor) is not Parameter)
             or tensor.is_neg()
-            or (tensor.requires_grad and is_grad_enabled())
+            or (grad_mode and tensor.requires_grad)
         ):
             return True
     return False
@@ -76,7 +78,7 @@ def _unwrap_single(outputs: Outputs) -> Any:
 class Operation:
     """One function of the binding, registered as `torch.ops.gated_delta.<name>`.
 
-    The op takes the inputs, the options and the back end's name. `allocate(inputs, options)`
+    The op takes the inputs, the options and the back end's name. `allocate(inputs, options, empty)`
     returns the empty, contiguous outputs, and so is also the op's fake rule. A name that starts
     with an underscore is private to the package.
     """
@@ -88,7 +90,7 @@ class Operation:
         inputs: Sequence[Input],
         options: Sequence[str] = (),
         returns: str,
-        allocate: Callable[[Sequence[Any], Sequence[Any]], Outputs],
+        allocate: Callable[[Sequence[Any], Sequence[Any], Empty], Outputs],
         differentiable: type[torch.autograd.Function] | None = None,
     ) -> None:
         """`differentiable` takes the op's arguments, and stands in for it under autograd."""
@@ -133,15 +135,19 @@ class Operation:
     def _run(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
         # The binding could allocate outputs as it does the workspace, but returning them through
         # DLPack is slower, and leaves storage that PyTorch cannot resize.
-        outputs = self._allocate(tensors, options)
-        self._launch(backend, (*tensors, *outputs, *options))
+        outputs = self._allocate(tensors, options, quick_empty)
+        self._launch(backend, tensors, outputs, options)
         return outputs
 
-    def _launch(self, backend: str, arguments: Sequence[Any]) -> bool:
+    def _launch(
+        self, backend: str, inputs: Sequence[Any], outputs: Outputs, options: Sequence[Any]
+    ) -> bool:
         """Returns False if the call was only planned."""
         plans = recorded_plans.get()
         try:
-            plan = self._native(plans is not None, get_num_threads(), backend, *arguments)
+            plan = self._native(
+                plans is not None, get_num_threads(), backend, *inputs, *outputs, *options
+            )
         except MemoryError as error:  # DLPack's name for a workspace that did not fit
             raise torch.OutOfMemoryError(str(error)) from None
         if plans is not None:
@@ -158,7 +164,7 @@ class Operation:
 
     def _fake_kernel(self, *arguments: Any) -> Any:
         tensors, options, _ = self._split(arguments)
-        return _unwrap_single(self._allocate(tensors, options))
+        return _unwrap_single(self._allocate(tensors, options, traceable_empty))
 
     def _under_autograd(self, differentiable: Any, *arguments: Any) -> Any:
         if any(map(needs_gradient, arguments[: len(self._inputs)])):

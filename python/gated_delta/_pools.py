@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _increment_version
 
+from ._allocation import Empty, quick_empty, traceable_empty
 from ._arguments import INTEGERS, Input, refuse_gradients, to_integer
 from ._operands import POSITION, new_o, new_states
 from ._operation import Operation, Outputs, without_derivative
@@ -67,30 +68,33 @@ class PooledOperation(Operation):
         backend: str,
     ) -> tuple[Tensor, Tensor | None]:
         """What the public function returns for these arguments."""
-        _, write_slots, _, checkpoint_slots, _ = slots
-        if final_state is None and (write_slots is not None or checkpoint_slots is not None):
+        read_slots, write_slots, _, checkpoint_slots, _ = slots
+        writes_slots = write_slots is not None or checkpoint_slots is not None
+        if writes_slots and final_state is None:
             final_state = tensors[_INITIAL_STATE]
             if final_state is None:
                 name = "checkpoint_slots" if write_slots is None else "write_slots"
                 raise ValueError(f"{name}: needs a pool, as initial_state or as final_state")
-        interval = 0
+        interval, padding = 0, None
         if checkpoint_slots is not None:
             interval = to_integer("checkpoint_interval", checkpoint_interval)
-        if padding_slot is not None:
-            padding_slot = to_integer("padding_slot", padding_slot)
+        if (writes_slots or read_slots is not None) and padding_slot is not None:
+            padding = to_integer("padding_slot", padding_slot)
         o, final_state = self.call(
             (*tensors, *slots, out, final_state),
-            (*options, interval, padding_slot, bool(output_final_state)),
+            (*options, interval, padding, bool(output_final_state)),
             backend,
         )
         return o, final_state if output_final_state else None
 
-    def _destinations(self, tensors: Sequence[Any], options: Sequence[Any]) -> Outputs:
-        o, final_state = tensors[-2:]
+    def _destinations(
+        self, tensors: Sequence[Any], options: Sequence[Any], empty: Empty
+    ) -> Outputs:
+        o, final_state = tensors[-2], tensors[-1]
         if o is None:
-            o = new_o(tensors[2], tensors[self._o_like])
+            o = new_o(tensors[2], tensors[self._o_like].dtype, empty)
         if final_state is None and options[-1]:
-            final_state = new_states(tensors, options)
+            final_state = new_states(tensors, options, empty)
             if tensors[_READ_SLOTS] is not None:
                 final_state.zero_()  # A skipped sequence writes no state.
         return o, final_state
@@ -105,7 +109,7 @@ class PooledOperation(Operation):
 
     def _dispatch(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
         def run(*given: Any) -> Outputs:
-            outputs = self._destinations(given, options)
+            outputs = self._destinations(given, options, traceable_empty)
             inputs = list(given[:-2])
             in_place = given[-1] is not None and given[-1] is inputs[_INITIAL_STATE]
             if in_place:
@@ -119,8 +123,8 @@ class PooledOperation(Operation):
         return run(*tensors)
 
     def _run(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
-        outputs = self._destinations(tensors, options)
-        if self._launch(backend, (*tensors[:-2], *outputs, *options)):
+        outputs = self._destinations(tensors, options, quick_empty)
+        if self._launch(backend, tensors[:-2], outputs, options):
             for given in tensors[-2:]:
                 if given is not None:
                     _increment_version((given,))

@@ -23,12 +23,12 @@ def _dense_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _allocate_A(tensors: Sequence[Any], _: Sequence[Any]) -> Outputs:
+def _allocate_A(tensors: Sequence[Any], *_: object) -> Outputs:
     k = tensors[0]
     return (k.new_empty(*k.shape[:3], _CHUNK_SIZE, dtype=torch.float32),)
 
 
-def _allocate_h_v_new(tensors: Sequence[Any], _: Sequence[Any]) -> Outputs:
+def _allocate_h_v_new(tensors: Sequence[Any], *_: object) -> Outputs:
     k, u = tensors[0], tensors[2]
     B, T, H, K = k.shape
     chunks = (T + _CHUNK_SIZE - 1) // _CHUNK_SIZE
@@ -39,7 +39,7 @@ _cumsum = Operation(
     "chunk_cumsum",
     inputs=(_G,),
     returns="Tensor",
-    allocate=lambda tensors, _: (_dense_like(tensors[0], torch.float32),),
+    allocate=lambda tensors, *_: (_dense_like(tensors[0], torch.float32),),
 )
 _wy_matrix = Operation(
     "chunk_wy_matrix",
@@ -51,7 +51,7 @@ _w_u = Operation(
     "recompute_w_u",
     inputs=(_K, Input("v", _VALUES), _BETA, Input("A", "B, T, H, 64"), _G),
     returns="(Tensor, Tensor)",
-    allocate=lambda tensors, _: (_dense_like(tensors[0]), _dense_like(tensors[1])),
+    allocate=lambda tensors, *_: (_dense_like(tensors[0]), _dense_like(tensors[1])),
 )
 _fwd_h = Operation(
     "chunk_fwd_h",
@@ -64,7 +64,7 @@ _fwd_o = Operation(
     inputs=(Input("q", _KEYS), _K, Input("v_new", _VALUES), Input("h", "B, C, H, K, V"), _G),
     options=("float? scale",),
     returns="Tensor",
-    allocate=lambda tensors, _: (_dense_like(tensors[2]),),
+    allocate=lambda tensors, *_: (_dense_like(tensors[2]),),
 )
 
 
