@@ -58,6 +58,13 @@ PREFILL = [
     *(Batch(16, value_heads, [8192]) for value_heads in (16, 48, 64)),
     *(Batch(2, 8, [length]) for length in (32768, 4096)),
 ]
+TRAINING = [
+    Batch(16, 32, [4096] * 8),
+    Batch(16, 32, [8192]),
+    Batch(16, 32, RAGGED),
+    Batch(16, 16, [2048] * 4),
+    Batch(4, 8, [32768]),
+]
 
 
 def moved_bytes(x: Arguments) -> int:
@@ -77,4 +84,4 @@ def expected_start(x: Arguments) -> Tensor:
 def relative_error(o: Tensor, expected: Tensor) -> float:
     """The RMS error of the start of o, with or without a batch dimension, over the RMS expected."""
     start = o.flatten(0, -3)[: len(expected)]
-    return float(torch.dist(start.double(), expected) / expected.norm())
+    return float(torch.dist(start.detach().double(), expected) / expected.norm())

@@ -6,13 +6,13 @@ A peer's preferred layout is prepared here, before any timing.
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gated_delta
 from batches import Arguments
 
-BoundCall = Callable[[], Any]
+BoundCall = functools.partial[Any]
 
 
 def ours(x: Arguments, backend: str = "auto") -> BoundCall:
@@ -66,5 +66,5 @@ PEERS = {"flashinfer": _flashinfer, "flash_qla": _flash_qla, "cudnn": _cudnn, "f
 CONTENDERS = OURS | PEERS
 
 
-def installed() -> list[str]:
-    return [*OURS, *filter(importlib.util.find_spec, PEERS)]
+def installed(names: Iterable[str] = CONTENDERS) -> list[str]:
+    return [name for name in names if name in OURS or importlib.util.find_spec(name)]

@@ -1,4 +1,4 @@
-"""How the benchmarks measure time, in microseconds."""
+"""How the benchmarks measure time, in microseconds, and memory."""
 
 import statistics
 import time
@@ -64,3 +64,11 @@ def host_time(call: Call, repeats: int = 50) -> float:
         return (time.perf_counter_ns() - began) / 1000 / repeats
 
     return statistics.median(sample() for _ in range(_SAMPLES))
+
+
+def peak_mib(call: Call) -> float:
+    """The most GPU memory that `call` holds beyond what was held before it."""
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return (torch.cuda.max_memory_allocated() - held) / 2**20

@@ -4,11 +4,13 @@
     python bench/options.py --tables length host
 
 options      each fused option, layout and mode, against the plain call
+pools        state pools updated in place, and checkpoints, against the plain call
 head-sizes   other head sizes, on the automatic and the portable back end
 length       time and workspace of one sequence of up to a million tokens
 host         the host's side of one eager call
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -34,6 +36,9 @@ HEAD_SIZE_BATCHES = [
 ]
 LENGTH_BATCHES = [Batch(2, 8, [4**power]) for power in range(6, 11)]
 HOST_BATCH = Batch(16, 32, [256])
+CHECKPOINT_INTERVAL = 2048
+
+Variants = dict[str, Callable[[Arguments], Arguments]]
 
 
 # Each variant restates the plain call's problem, so that its time compares and its result is known.
@@ -49,7 +54,7 @@ def _sliced(x: Arguments) -> Arguments:
     return {name: t.view(x[name].shape) for name, t in zip(parts, slices, strict=True)}
 
 
-FUSED: dict[str, Callable[[Arguments], Arguments]] = {
+FUSED: Variants = {
     "L2 norm": lambda _: {"use_qk_l2norm_in_kernel": True},
     "raw gate": _raw_gate,
     "beta sigmoid": lambda x: {"beta": x["beta"].logit(), "use_beta_sigmoid_in_kernel": True},
@@ -59,7 +64,7 @@ FUSED: dict[str, Callable[[Arguments], Arguments]] = {
     },
     "sliced": _sliced,
 }
-VARIANTS: dict[str, Callable[[Arguments], Arguments]] = {
+VARIANTS: Variants = {
     **FUSED,
     "all five": lambda x: {k: v for change in FUSED.values() for k, v in change(x).items()},
     "float16": lambda x: {name: x[name].half() for name in "qkv"},
@@ -67,17 +72,41 @@ VARIANTS: dict[str, Callable[[Arguments], Arguments]] = {
 }
 
 
+def _pooled(x: Arguments, dtype: torch.dtype, interval: int | None = None) -> Arguments:
+    """A V-first pool in shuffled order, with a slot for each checkpoint too."""
+    states, lengths = x["initial_state"], x["cu_seqlens"].diff()
+    counts = lengths // interval if interval else 0 * lengths
+    order = torch.randperm(len(states) + int(counts.sum()), device=states.device).int()
+    slots, spare = order[: len(states)], order[len(states) :]
+    pool = states.new_zeros(len(order), *states.mT.shape[1:], dtype=dtype)
+    pool[slots] = states.mT.to(dtype)
+    call = {"initial_state": pool, "state_v_first": True, "read_slots": slots, "write_slots": slots}
+    if not interval:
+        return call
+    reached = torch.arange(int(counts.max()), device=states.device) < counts[:, None]
+    checkpoints = spare.new_full(reached.shape, -1).masked_scatter(reached, spare)
+    return call | {"checkpoint_slots": checkpoints, "checkpoint_interval": interval}
+
+
+POOLS: Variants = {
+    "float32 pool": lambda x: _pooled(x, torch.float32),
+    "bfloat16 pool": lambda x: _pooled(x, torch.bfloat16),
+    "float32, checkpoints": lambda x: _pooled(x, torch.float32, CHECKPOINT_INTERVAL),
+    "bfloat16, checkpoints": lambda x: _pooled(x, torch.bfloat16, CHECKPOINT_INTERVAL),
+}
+
+
 def _plan(x: Arguments) -> gated_delta.Plan:
     return gated_delta.plan(gated_delta.chunk_gated_delta_rule, **x)
 
 
-def option_costs(batch: Batch, device: str) -> Row:
+def option_costs(batch: Batch, device: str, variants: Variants = VARIANTS) -> Row:
     x = batch.arguments(device)
     expected = batches.expected_start(x)
     row = Row(batch.label, gpu_clock.copy_floor(batches.moved_bytes(x)))
     plain = row.microseconds["plain"] = gpu_clock.device_time(contenders.ours(x))
     row.notes["plain"] = _plan(x).backend
-    for name, change in VARIANTS.items():
+    for name, change in variants.items():
         changed = x | change(x)
         call = contenders.ours(changed)
         row.errors[name] = batches.relative_error(call()[0], expected)
@@ -110,8 +139,10 @@ def host(batch: Batch, device: str) -> Row:
     return Row(batch.label, microseconds=times)
 
 
-TABLES = {
-    "options": (option_costs, OPTION_BATCHES, "Microseconds (error, change from the plain call)."),
+_AGAINST_PLAIN = "Microseconds (error, change from the plain call)."
+TABLES: dict[str, tuple[Callable[[Batch, str], Row], list[Batch], str]] = {
+    "options": (option_costs, OPTION_BATCHES, _AGAINST_PLAIN),
+    "pools": (functools.partial(option_costs, variants=POOLS), OPTION_BATCHES, _AGAINST_PLAIN),
     "head-sizes": (head_size, HEAD_SIZE_BATCHES, "Microseconds (error, back end)."),
     "length": (length, LENGTH_BATCHES, "Microseconds (time for each token, workspace)."),
     "host": (host, [HOST_BATCH], "Microseconds for which one eager call holds the host."),

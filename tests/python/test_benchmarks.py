@@ -7,12 +7,15 @@ import pytest
 import torch
 
 import batches
+import decode
 import float64_stages
 import gpu_clock
 import options
 import prefill
 import report
 import stages
+import training
+from gated_delta import chunk_gated_delta_rule
 from oracle import assert_close, make_inputs, token_loop, tolerance
 
 SMALL = batches.Batch(2, 4, [130, 5], 32, 48)
@@ -22,6 +25,8 @@ SMALL = batches.Batch(2, 4, [130, 5], 32, 48)
 def stopped_clock(monkeypatch):
     """Every call takes 4 microseconds, and a copy takes one for each byte."""
     monkeypatch.setattr(gpu_clock, "device_time", lambda call, repeats=1: (call(), 4.0)[1])
+    monkeypatch.setattr(gpu_clock, "host_time", gpu_clock.device_time)
+    monkeypatch.setattr(gpu_clock, "peak_mib", lambda call: (call(), 7.0)[1])
     monkeypatch.setattr(gpu_clock, "copy_floor", float)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "no GPU")
 
@@ -49,10 +54,34 @@ def test_prefill_row_survives_a_contender_that_fails(capsys):
     assert row.floor == tokens + 2 * 2 * 4 * 32 * 48 * 4 + 3 * 4
 
 
-def test_every_option_restates_the_same_problem():
-    row = options.option_costs(SMALL, "cpu")
-    assert row.errors.keys() == options.VARIANTS.keys()
+@pytest.mark.parametrize("variants", [options.VARIANTS, options.POOLS], ids=["options", "pools"])
+def test_every_option_restates_the_same_problem(variants):
+    row = options.option_costs(SMALL, "cpu", variants)
+    assert row.errors.keys() == variants.keys()
     assert all(error < tolerance(torch.bfloat16) for error in row.errors.values())
+
+
+def test_checkpoint_variant_fills_every_slot():
+    x = batches.Batch(1, 1, [5, 4100, 2048], 8, 8).arguments("cpu")
+    _, pool = chunk_gated_delta_rule(**x | options.POOLS["float32, checkpoints"](x))
+    assert pool.flatten(1).any(1).tolist() == [True] * 6
+
+
+def test_training_row():
+    row = training.compare(SMALL, ["portable", "gated_delta"], "cpu")
+    assert row.notes == {"gated_delta": "7 MiB"}
+    assert 0 < row.errors["gated_delta"] < 0.008
+
+
+@pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16])
+def test_decode_and_verify_rows(pool_dtype):
+    step = decode.Step(3, pool_dtype, heads=(2, 4), head_size=16)
+    rows = [
+        *decode.verify_rows(step, ["gated_delta"], "cpu"),
+        *decode.host_rows(step, ["gated_delta"], "cpu"),
+    ]
+    assert [row.notes.get("gated_delta") for row in rows] == ["1.00x"] * 3 + [None] * 2
+    assert all(0 < row.errors["gated_delta"] < tolerance(torch.bfloat16) for row in rows)
 
 
 def test_head_size_and_length_rows():

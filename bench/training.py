@@ -1,0 +1,75 @@
+"""Times a forward and a backward pass beside the installed peers, on five batches in bfloat16.
+
+python bench/training.py --json training.json
+python bench/training.py --libraries portable fla
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import batches
+import contenders
+import float64_stages
+import gpu_clock
+from report import Report, Row, command_line
+
+CAPTION = "Microseconds (relative RMS error of dv against float64, peak memory of the step)."
+LIBRARIES = [name for name in contenders.CONTENDERS if name != "flashinfer"]  # It has no backward.
+
+_DIFFERENTIATED = ("q", "k", "v", "g", "beta", "initial_state")
+_MAX_CHECKED_TOKENS = 1024
+
+
+def _step(call: contenders.BoundCall, upstream: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Every gradient, through o and the final state."""
+    leaves = {name: call.keywords[name].detach().requires_grad_() for name in _DIFFERENTIATED}
+    gradients = torch.autograd.grad(call(**leaves), list(leaves.values()), upstream)
+    return dict(zip(leaves, gradients, strict=True))
+
+
+def _expected_d_v(x: batches.Arguments) -> Tensor:
+    """dv [tokens, HV, V] of the first whole chunks, where their d_o is v and all else is zero."""
+    tokens = min(int(x["cu_seqlens"][1]), _MAX_CHECKED_TOKENS)
+    tokens -= tokens % float64_stages.CHUNK
+    start = {name: x[name][:, :tokens].double() for name in _DIFFERENTIATED[:-1]}
+    v = start["v"].requires_grad_()
+    o = float64_stages.whole_operator(**start, initial_state=x["initial_state"][:1])
+    return torch.autograd.grad(o, v, v.detach())[0][0]
+
+
+def _measure(library: str, x: batches.Arguments, expected: Tensor, row: Row) -> tuple[float, float]:
+    call = contenders.CONTENDERS[library](x)
+    d_o, d_state = (torch.zeros_like(call.keywords[name]) for name in ("v", "initial_state"))
+    d_o.flatten(0, -3)[: len(expected)] = x["v"][0, : len(expected)]
+    error = batches.relative_error(_step(call, (d_o, d_state))["v"], expected)
+    step = functools.partial(_step, call, (d_o.normal_(), d_state.normal_()))
+    row.notes[library] = f"{gpu_clock.peak_mib(step):.0f} MiB"
+    return gpu_clock.device_time(step, repeats=5), error
+
+
+def compare(batch: batches.Batch, libraries: Sequence[str], device: str) -> Row:
+    x = batch.arguments(device)
+    expected = _expected_d_v(x)
+    # The backward pass moves what the forward one does, and also writes each input's gradient.
+    gradient_bytes = sum(x[name].nbytes for name in _DIFFERENTIATED)
+    row = Row(batch.label, gpu_clock.copy_floor(2 * batches.moved_bytes(x) + gradient_bytes))
+    for library in libraries:
+        row.attempt(library, functools.partial(_measure, library, x, expected, row))
+    return row
+
+
+def main() -> None:
+    parser = command_line(__doc__)
+    parser.add_argument(
+        "--libraries", nargs="+", choices=LIBRARIES, default=contenders.installed(LIBRARIES)
+    )
+    args = parser.parse_args()
+    rows = (compare(batch, args.libraries, "cuda") for batch in batches.TRAINING)
+    Report(args.json).add("training", CAPTION, rows)
+
+
+if __name__ == "__main__":
+    main()
