@@ -26,10 +26,20 @@ inline void advance_state(const ForwardProblem& p, const Task& task, Span span, 
   chunk.prepare(span, task.head, Chunk::kStateOnly);
   load(token_rows(p.v, span, task.head, task.columns, task.first_column),
        residuals.column_range(0, state.columns));
+  const Span following = chunk_of(task.span, span.begin + span.length - task.span.begin, kTokens);
+  chunk.expect(following, task.head, Chunk::kStateOnly);
+  chunk.lookahead.expect(token_rows(p.v, following, task.head, task.columns, task.first_column));
   for (int at = 0; at < state.columns; at += kPanel) {
     chunk.advance<Chunk::kStateOnly>(state.panel(at), next.panel(at),
                                      residuals.column_range(at, kPanel));
   }
+}
+
+// Lists the inputs of the chunk before `span`.
+inline void expect_earlier(const BackwardProblem& b, const Task& task, Span span, Chunk& chunk) {
+  const Span earlier{span.batch, span.begin - kTokens, span.begin > task.span.begin ? kTokens : 0};
+  chunk.expect(earlier, task.head, Chunk::kOutputs);
+  chunk.lookahead.expect(token_rows(b.d_o, earlier, task.head, task.columns, task.first_column));
 }
 
 // Takes the adjoint back over one chunk, and leaves [dv; do] in `gradients`. It calls
@@ -100,8 +110,9 @@ struct AdjointScan : Scan<AdjointScanProblem> {
       read_adjoint(b, task, segment, adjoint);
       const Span span = chunk_of(task.span, segment * b.segment_tokens, b.segment_tokens);
       for (int index = ceil_div(span.length, kTokens) - 1; index >= 0; --index) {
-        retreat_adjoint(b, task, chunk_of(span, index * kTokens, kTokens), chunk, adjoint, values,
-                        [](int, Tile) {});
+        const Span tokens = chunk_of(span, index * kTokens, kTokens);
+        expect_earlier(b, task, tokens, chunk);
+        retreat_adjoint(b, task, tokens, chunk, adjoint, values, [](int, Tile) {});
       }
     }
   }
@@ -168,6 +179,12 @@ class Gradients {
   }
 
   void run_chunk(const Task& task, Span span, int index, int member, PanelledState adjoint) {
+    expect_earlier(b_, task, span, chunk_);
+    chunk_.lookahead.expect(token_rows(b_.d_v, span, task.head, p_.value_dim));
+    if (member + 1 == group_) {
+      chunk_.lookahead.expect(token_rows(b_.d_k, span, p_.key_head_of(task.head), p_.key_dim));
+      chunk_.lookahead.expect(token_rows(b_.d_q, span, p_.key_head_of(task.head), p_.key_dim));
+    }
     sums_.clear();
     retreat_adjoint(b_, task, span, chunk_, adjoint, gradients_, [&](int at, Tile du) {
       sums_.add_panel(state(index).panel(at), adjoint.panel(at),

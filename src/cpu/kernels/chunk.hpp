@@ -62,22 +62,30 @@ class Chunk {
     }
   }
 
+  // Starts the list of what the next chunk will read.
+  void expect(Span span, int head, Needs needs) {
+    lookahead.clear();
+    lookahead.expect(token_rows(p_.k, span, p_.key_head_of(head), p_.key_dim));
+    if (needs == kOutputs)
+      lookahead.expect(token_rows(p_.q, span, p_.key_head_of(head), p_.key_dim));
+  }
+
   // From S to S', which may be one panel. `values` holds v, and becomes o with kOutputs, else e.
   template <Needs kNeeds>
   void advance(Tile state, Tile next, Tile values) {
     constexpr int kRows = kNeeds == kOutputs ? 2 * kTokens : kTokens;
-    multiply(keys_queries.row_range(0, kRows), state, work(kRows));
+    multiply(keys_queries.row_range(0, kRows), state, work(kRows), &lookahead);
     for (int at = 0; at < kPanel; at += kLanes) {
       solve<kNeeds>(values, at);
       if constexpr (kNeeds == kOutputs) form_outputs(values, at);
     }
-    multiply_add(Transposed{key_half(keys_queries)}, work(kTokens), decay[kTokens - 1], state,
-                 next);
+    multiply_add(Transposed{key_half(keys_queries)}, work(kTokens), decay[kTokens - 1], state, next,
+                 &lookahead);
   }
 
   // `gradients` is [dv; do]. Fills dv from do and dS', and returns du, valid until the next step.
   Tile find_value_gradients(Tile adjoint, Tile gradients) {
-    multiply(key_half(keys_queries), adjoint, work(kTokens));
+    multiply(key_half(keys_queries), adjoint, work(kTokens), &lookahead);
     for (int at = 0; at < kPanel; at += kLanes) solve_transposed(gradients, at);
     return work(kTokens);
   }
@@ -89,7 +97,8 @@ class Chunk {
         vector_at(work_[row] + at) = read_weight(row) * vector_at(gradients[row] + at);
       }
     }
-    multiply_add(Transposed{keys_queries}, work(2 * kTokens), decay[kTokens - 1], adjoint, adjoint);
+    multiply_add(Transposed{keys_queries}, work(2 * kTokens), decay[kTokens - 1], adjoint, adjoint,
+                 &lookahead);
   }
 
   // The factor of a row of [k S; q S] in [e; o].
@@ -104,6 +113,7 @@ class Chunk {
   float decay[kTokens];                            // d
   float beta[kTokens];
   float norm_factor[2 * kTokens];
+  Lookahead lookahead;
 
  private:
   Tile work(int rows) { return {work_[0], rows, kPanel, kPanel}; }

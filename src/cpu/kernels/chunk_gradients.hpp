@@ -18,7 +18,7 @@ namespace gdn::cpu::GDN_ISA {
 
 class ChunkGradients {
  public:
-  ChunkGradients(const ForwardProblem& p, const Chunk& chunk, Arena& arena)
+  ChunkGradients(const ForwardProblem& p, Chunk& chunk, Arena& arena)
       : p_(p),
         chunk_(chunk),
         gradients_transposed_(arena.take(kPanel, 2 * kTokens)),
@@ -48,8 +48,8 @@ class ChunkGradients {
     transpose(gradients, gradients_transposed_);
     transpose(residuals, u_transposed_);
     multiply_add(gradients, u_transposed_, pairs_);
-    multiply_add(adjoint, u_transposed_, writes_transposed_);
-    multiply_add(state, gradients_transposed_, reads_transposed_);
+    multiply_add(adjoint, u_transposed_, writes_transposed_, &chunk_.lookahead);
+    multiply_add(state, gradients_transposed_, reads_transposed_, &chunk_.lookahead);
     state_sum_ += inner_product(state, adjoint);
   }
 
@@ -128,7 +128,7 @@ class ChunkGradients {
   }
 
   const ForwardProblem& p_;
-  const Chunk& chunk_;
+  Chunk& chunk_;
   Tile gradients_transposed_, u_transposed_;  // of one panel
   Tile reads_transposed_;                     // S [dv; do]^T
   Tile writes_transposed_;                    // dS' u^T

@@ -26,6 +26,10 @@ class Forward {
       const Span span = chunk_of(task.span, offset, kTokens);
       chunk_.prepare(span, task.head, Chunk::kOutputs);
       load(token_rows(p_.v, span, task.head, task.columns, task.first_column), values);
+      const Span next = chunk_of(task.span, offset + span.length, kTokens);
+      chunk_.expect(next, task.head, Chunk::kOutputs);
+      chunk_.lookahead.expect(token_rows(p_.v, next, task.head, task.columns, task.first_column));
+      chunk_.lookahead.expect(token_rows(p_.o, span, task.head, task.columns, task.first_column));
       for (int at = 0; at < state.columns; at += kPanel) {
         chunk_.advance<Chunk::kOutputs>(state.panel(at), state.panel(at),
                                         values.column_range(at, kPanel));

@@ -3,102 +3,126 @@
 // in the order of the right factor's rows, so its bits do not depend on the blocks.
 #pragma once
 
+#include "cpu/kernels/lookahead.hpp"
 #include "cpu/kernels/tile.hpp"
 
 namespace gdn::cpu::GDN_ISA {
 
-// The columns of a block.
+// The shape of a block, which leaves a few registers for the factors.
 inline constexpr int kPanel = kLanes == 16 ? 32 : 16;
+#if defined(__AVX512F__)
+inline constexpr int kBlockRows = 8;
+#elif defined(__AVX2__)
+inline constexpr int kBlockRows = 6;
+#elif defined(__aarch64__)
+inline constexpr int kBlockRows = 4;
+#else
+inline constexpr int kBlockRows = 2;
+#endif
 
 // A left factor is read one element at a time, so transposing it costs nothing.
 struct Transposed {
   Tile tile;
 };
 
-inline float element(Tile a, int row, int inner) { return a[row][inner]; }
-inline float element(Transposed a, int row, int inner) { return a.tile[inner][row]; }
-inline Tile rows_from(Tile a, int row) { return a.row_range(row, a.rows - row); }
-inline Transposed rows_from(Transposed a, int row) {
-  return {a.tile.column_range(row, a.tile.columns - row)};
-}
+// What the sums start from.
+enum class Start { kZero, kOld, kScaledOld };
 
-// `start(row, column)` gives the vector that a sum starts from.
-template <int Rows, int Vectors, class Left, class Start>
-[[gnu::always_inline]] inline void multiply_block(Left a, Tile b, Start start, Tile c, int row,
-                                                  int column) {
-  const Left left = rows_from(a, row);
-  Vector sum[Rows][Vectors];
-#pragma GCC unroll 16
-  for (int n = 0; n < Rows * Vectors; ++n) {
-    sum[n / Vectors][n % Vectors] = start(row + n / Vectors, column + n % Vectors * kLanes);
-  }
-  const float* right = b.data + column;
-  int inner = 0;
-  do {
-#pragma GCC unroll 16
-    for (int n = 0; n < Rows * Vectors; ++n) {
-      sum[n / Vectors][n % Vectors] +=
-          element(left, n / Vectors, inner) * vector_at(right + n % Vectors * kLanes);
-    }
-    right += b.stride;
-  } while (++inner < b.rows);
-#pragma GCC unroll 16
-  for (int n = 0; n < Rows * Vectors; ++n) {
-    vector_at(c[row + n / Vectors] + column + n % Vectors * kLanes) = sum[n / Vectors][n % Vectors];
-  }
-}
+// c = a b + factor old, where old has c's stride.
+template <bool kTransposed, Start kStart>
+struct Product {
+  Tile a, b, c;
+  const float* old;
+  float factor;
+  Lookahead* lookahead;
 
-// kTileStep rows of the result, in blocks that leave a few registers for the factors.
-template <int Vectors, class Left, class Start>
-[[gnu::always_inline]] inline void multiply_band(Left a, Tile b, Start start, Tile c, int row,
-                                                 int column) {
-#if defined(__AVX512F__)
-  constexpr int kRows = 8;
-#elif defined(__AVX2__)
-  constexpr int kRows = 6;
-#elif defined(__aarch64__)
-  constexpr int kRows = 4;
-#else
-  constexpr int kRows = 2;
-#endif
-  constexpr int kRest = kTileStep % kRows;
-#pragma GCC unroll 1
-  for (int first = row; first < row + kTileStep - kRest; first += kRows) {
-    multiply_block<kRows, Vectors>(a, b, start, c, first, column);
-  }
-  if constexpr (kRest > 0)
-    multiply_block<kRest, Vectors>(a, b, start, c, row + kTileStep - kRest, column);
-}
-
-template <class Left, class Start>
-[[gnu::noinline]] void multiply_from(Left a, Tile b, Start start, Tile c) {
-  for (int column = 0; column < c.columns; column += kPanel) {
-    for (int row = 0; row < c.rows; row += kTileStep) {
-      if (kPanel == kTileStep || column + kPanel <= c.columns) {
-        multiply_band<kPanel / kLanes>(a, b, start, c, row, column);
+  [[gnu::noinline]] void run() const {
+    const Product local = *this;  // a vector store might alias *this
+    for (int column = 0; column < local.c.columns; column += kPanel) {
+      if (kPanel == kTileStep || column + kPanel <= local.c.columns) {
+        local.run_panel<kPanel / kLanes>(column);
       } else {
-        multiply_band<kTileStep / kLanes>(a, b, start, c, row, column);
+        local.run_panel<kTileStep / kLanes>(column);
       }
     }
   }
-}
+
+  template <int kVectors>
+  [[gnu::always_inline]] void run_panel(int column) const {
+    constexpr int kRest = kTileStep % kBlockRows;
+    for (int row = 0; row < c.rows; row += kBlockRows) {
+      if (kRest > 0 && row % kTileStep == kTileStep - kRest) {
+        if constexpr (kRest > 0) run_block<kRest, kVectors>(row, column);
+        row -= kBlockRows - kRest;
+      } else {
+        run_block<kBlockRows, kVectors>(row, column);
+      }
+    }
+  }
+
+  template <int kRows, int kVectors>
+  [[gnu::always_inline]] void run_block(int row, int column) const {
+    const ptrdiff_t origin = row * c.stride + column;
+    Vector sum[kRows][kVectors] = {};
+    if constexpr (kStart != Start::kZero) {
+      const float* from = old + origin;
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i, from = walked(from + c.stride)) {
+        for (int n = 0; n < kVectors; ++n) {
+          sum[i][n] = vector_at(from + n * kLanes);
+          if constexpr (kStart == Start::kScaledOld) sum[i][n] *= factor;
+        }
+      }
+    }
+
+    const ptrdiff_t row_step = kTransposed ? 1 : a.stride;
+    const ptrdiff_t inner_step = kTransposed ? a.stride : 1;
+    const float* left = a.data + row * row_step;
+    const float* right = b.data + column;
+    int remaining = b.rows;
+    do {
+      if (lookahead != nullptr) lookahead->step();
+#pragma GCC unroll 2
+      for (int inner = 0; inner < kTileStep; ++inner) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) {
+          for (int n = 0; n < kVectors; ++n)
+            sum[i][n] += left[i * row_step] * vector_at(right + n * kLanes);
+        }
+        left += inner_step;
+        right += b.stride;
+      }
+    } while ((remaining -= kTileStep) > 0);
+
+    float* to = c.data + origin;
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i, to = walked(to + c.stride)) {
+      for (int n = 0; n < kVectors; ++n) vector_at(to + n * kLanes) = sum[i][n];
+    }
+  }
+
+  // Keeps one pointer walking the rows, where the compiler would spill an address for each.
+  template <class Pointer>
+  [[gnu::always_inline]] static Pointer walked(Pointer pointer) {
+    asm("" : "+r"(pointer));
+    return pointer;
+  }
+};
 
 // c = a b
-inline void multiply(Tile a, Tile b, Tile c) {
-  multiply_from(
-      a, b, [](int, int) { return Vector{}; }, c);
+inline void multiply(Tile a, Tile b, Tile c, Lookahead* lookahead = nullptr) {
+  Product<false, Start::kZero>{a, b, c, nullptr, 0, lookahead}.run();
 }
 
 // c += a b
-inline void multiply_add(Tile a, Tile b, Tile c) {
-  multiply_from(
-      a, b, [c](int row, int column) { return vector_at(c[row] + column); }, c);
+inline void multiply_add(Tile a, Tile b, Tile c, Lookahead* lookahead = nullptr) {
+  Product<false, Start::kOld>{a, b, c, c.data, 1, lookahead}.run();
 }
 
-// c = a b + factor old, where old may be c.
-inline void multiply_add(Transposed a, Tile b, float factor, Tile old, Tile c) {
-  multiply_from(
-      a, b, [=](int row, int column) { return factor * vector_at(old[row] + column); }, c);
+// c = a b + factor old, where old has c's stride and may be c.
+inline void multiply_add(Transposed a, Tile b, float factor, Tile old, Tile c,
+                         Lookahead* lookahead = nullptr) {
+  Product<true, Start::kScaledOld>{a.tile, b, c, old.data, factor, lookahead}.run();
 }
 
 }  // namespace gdn::cpu::GDN_ISA
