@@ -13,6 +13,6 @@ endfunction()
 
 gdn_add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  gdn_add_instruction_set(avx2 -mavx2 -mfma)
-  gdn_add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  gdn_add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  gdn_add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()

@@ -10,13 +10,25 @@ namespace gdn::cpu {
 namespace {
 
 Grid grid_of(const ForwardProblem& p, int threads) {
-  return slab_grid(p.sequences, p.value_heads, p.value_dim, threads);
+  Grid best = slab_grid(p.sequences, p.value_heads, p.value_dim, threads);
+  // Packed sequences differ in length, and the longest must still occupy the threads.
+  const int rows = p.cu_seqlens.present() ? 1 : p.sequences;
+  const auto time = [&](Grid grid) {
+    grid.rows = rows;
+    return finish_time(grid, threads);
+  };
+  for (int bundle = 2; bundle <= kMostHeads; ++bundle) {
+    if (group_size(p) % bundle != 0) continue;
+    const Grid grid = slab_grid(p.sequences, p.value_heads, p.value_dim, threads, bundle);
+    if (time(grid) < time(best)) best = grid;
+  }
+  return best;
 }
 
 Grid grid_of(const RecurrentProblem& r, int threads) {
-  Grid grid = grid_of(r.rule, threads);
+  Grid grid = slab_grid(r.rule.sequences, r.rule.value_heads, r.rule.value_dim, threads);
   if (r.parent_columns > 0) grid.slab_columns = kColumnBlock;
-  grid.deal_in_turn = int64_t{r.rule.batch} * r.rule.tokens <= r.rule.sequences;
+  grid.deal_evenly = int64_t{r.rule.batch} * r.rule.tokens <= r.rule.sequences;
   return grid;
 }
 
@@ -32,8 +44,13 @@ Grid grid_of(const ChunkwiseProblem& p, int /*threads*/) {
 // A skipped sequence needs no kernel, only zero outputs.
 bool complete(const ForwardProblem& p, Task& task) {
   task.span = span_of(p, task.sequence);
+  const int key_head = task.head * task.heads / group_size(p);
+  const int first = task.head * task.heads % group_size(p);
+  task.head = group_member(p, key_head, first);
   if (p.slots.read_slot(task.sequence) != kNoSlot) return true;
-  zero_rows(p.o, task.span, task.head, task.first_column, task.columns);
+  for (int member = first; member < first + task.heads; ++member) {
+    zero_rows(p.o, task.span, group_member(p, key_head, member), task.first_column, task.columns);
+  }
   return false;
 }
 

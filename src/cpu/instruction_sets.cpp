@@ -21,6 +21,7 @@ constexpr InstructionSet kBuilt[] = {
 
 size_t count_supported() {
 #ifdef __x86_64__
+  // Every CPU with both of these also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

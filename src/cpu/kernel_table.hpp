@@ -13,12 +13,22 @@ inline constexpr int kTileStep = 16;
 // Value columns are dealt to tasks in multiples of this.
 inline constexpr int kColumnBlock = 32;
 
+// Value heads of one group that a task may take together.
+inline constexpr int kMostHeads = 4;
+
 constexpr int round_up(int count, int step) { return ceil_div(count, step) * step; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 // The tokens of `sequence` from `offset` on, `length` at most.
 constexpr Span chunk_of(Span sequence, int offset, int length) {
   return {sequence.batch, sequence.begin + offset, smaller(sequence.length - offset, length)};
+}
+
+constexpr int group_size(const ForwardProblem& p) { return p.value_heads / p.key_heads; }
+
+// One of the value heads that read a key head.
+constexpr int group_member(const ForwardProblem& p, int key_head, int member) {
+  return p.tiled_heads ? member * p.key_heads + key_head : key_head * group_size(p) + member;
 }
 
 // Of one head's state in scratch memory.
@@ -34,6 +44,7 @@ struct Task {
   int head = 0;  // a key head in a GradientsProblem, otherwise a value head
   int first_column = 0;
   int columns = 0;
+  int heads = 1;          // for a ForwardProblem: this value head and the next ones of its group
   int first_segment = 0;  // this and the next are for a GradientsProblem
   int last_segment = 0;
 };

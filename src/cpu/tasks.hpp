@@ -16,8 +16,9 @@ struct Grid {
   int heads;
   int value_dim;
   int slab_columns;
+  int bundle = 1;  // each of `heads` stands for this many
   // Tasks so short that competing for them would cost more than it gains.
-  bool deal_in_turn = false;
+  bool deal_evenly = false;
 
   int slabs() const { return value_dim == 0 ? 1 : ceil_div(value_dim, slab_columns); }
   int64_t tasks() const { return int64_t{rows} * heads * slabs(); }
@@ -33,19 +34,21 @@ struct Grid {
             .sequence = static_cast<int>(unit / heads),
             .head = static_cast<int>(unit % heads),
             .first_column = first_column,
-            .columns = std::min(slab_columns, value_dim - first_column)};
+            .columns = std::min(slab_columns, value_dim - first_column),
+            .heads = bundle};
   }
 };
 
-// The slabs that let the last thread finish soonest. Each repeats the work on q and k, which costs
-// about as much as 20 value columns.
-inline Grid slab_grid(int sequences, int heads, int value_dim, int threads) {
-  const auto time = [&](const Grid& grid) {
-    return ceil_div(grid.tasks(), threads) * (grid.slab_columns + 20);
-  };
-  Grid best{sequences, heads, value_dim, round_up(value_dim, kColumnBlock)};
+// When the last thread finishes, counted in value columns. A task's work on q and k costs about 20.
+inline int64_t finish_time(const Grid& grid, int threads) {
+  return ceil_div(grid.tasks(), threads) * (grid.bundle * grid.slab_columns + 20);
+}
+
+// The slabs that finish soonest.
+inline Grid slab_grid(int sequences, int heads, int value_dim, int threads, int bundle = 1) {
+  Grid best{sequences, heads / bundle, value_dim, round_up(value_dim, kColumnBlock), bundle};
   for (Grid grid = best; grid.slab_columns > 0; grid.slab_columns -= kColumnBlock) {
-    if (time(grid) < time(best)) best = grid;
+    if (finish_time(grid, threads) < finish_time(best, threads)) best = grid;
   }
   return best;
 }
@@ -72,8 +75,8 @@ struct Phase {
         Task task = grid.task(index);
         if (complete(task)) kernel.run(problem, task, scratch + omp_get_thread_num() * floats_each);
       };
-      if (grid.deal_in_turn) {
-#pragma omp for schedule(static, 1) nowait
+      if (grid.deal_evenly) {
+#pragma omp for schedule(static) nowait
         for (int64_t index = 0; index < tasks; ++index) run_task(index);
       } else {
 #pragma omp for schedule(dynamic) nowait

@@ -24,11 +24,10 @@ inline PanelledState cut_state(const SegmentedProblem& b, float* cuts, const Tas
 inline void advance_state(const ForwardProblem& p, const Task& task, Span span, Chunk& chunk,
                           PanelledState state, PanelledState next, Tile residuals) {
   chunk.prepare(span, task.head, Chunk::kStateOnly);
-  load(token_rows(p.v, span, task.head, task.columns, task.first_column),
-       residuals.column_range(0, state.columns));
+  load(task_rows(p.v, span, task), residuals.column_range(0, state.columns));
   const Span following = chunk_of(task.span, span.begin + span.length - task.span.begin, kTokens);
   chunk.expect(following, task.head, Chunk::kStateOnly);
-  chunk.lookahead.expect(token_rows(p.v, following, task.head, task.columns, task.first_column));
+  chunk.lookahead.expect(task_rows(p.v, following, task));
   for (int at = 0; at < state.columns; at += kPanel) {
     chunk.advance<Chunk::kStateOnly>(state.panel(at), next.panel(at),
                                      residuals.column_range(at, kPanel));
@@ -39,7 +38,7 @@ inline void advance_state(const ForwardProblem& p, const Task& task, Span span, 
 inline void expect_earlier(const BackwardProblem& b, const Task& task, Span span, Chunk& chunk) {
   const Span earlier{span.batch, span.begin - kTokens, span.begin > task.span.begin ? kTokens : 0};
   chunk.expect(earlier, task.head, Chunk::kOutputs);
-  chunk.lookahead.expect(token_rows(b.d_o, earlier, task.head, task.columns, task.first_column));
+  chunk.lookahead.expect(task_rows(b.d_o, earlier, task));
 }
 
 // Takes the adjoint back over one chunk, and leaves [dv; do] in `gradients`. It calls
@@ -48,7 +47,7 @@ template <class Visit>
 void retreat_adjoint(const BackwardProblem& b, const Task& task, Span span, Chunk& chunk,
                      PanelledState adjoint, Tile gradients, Visit visit) {
   chunk.prepare(span, task.head, Chunk::kOutputs);
-  load_or_zero(token_rows(b.d_o, span, task.head, task.columns, task.first_column),
+  load_or_zero(task_rows(b.d_o, span, task),
                query_half(gradients).column_range(0, adjoint.columns));
   for (int at = 0; at < adjoint.columns; at += kPanel) {
     visit(at, chunk.find_value_gradients(adjoint.panel(at), gradients.column_range(at, kPanel)));
@@ -125,7 +124,7 @@ class Gradients {
   Gradients(const Problem& b, Arena& arena)
       : b_(b),
         p_(b.forward),
-        group_(p_.value_heads / p_.key_heads),
+        group_(group_size(p_)),
         chunks_(ceil_div(smaller(b.segment_tokens, p_.tokens), kTokens)),
         chunk_(p_, arena),
         sums_(p_, chunk_, arena),
@@ -138,8 +137,7 @@ class Gradients {
     for (int segment = task.last_segment; segment >= task.first_segment; --segment) {
       for (int member = 0; member < group_; ++member) {
         Task of_head = task;
-        of_head.head =
-            p_.tiled_heads ? member * p_.key_heads + task.head : task.head * group_ + member;
+        of_head.head = group_member(p_, task.head, member);
         run_segment(of_head, segment, member);
       }
     }

@@ -42,8 +42,13 @@ class Chunk {
 
   // Without kOutputs it leaves out q and P.
   void prepare(Span span, int head, Needs needs) {
-    const int key_head = p_.key_head_of(head);
-    const int rows = needs == kOutputs ? 2 * kTokens : kTokens;
+    load_keys(span, p_.key_head_of(head), needs);
+    apply_gates(span, head, needs);
+  }
+
+  // The first half of prepare, which serves every value head of a group.
+  void load_keys(Span span, int key_head, Needs needs) {
+    const int rows = rows_for(needs);
     load(token_rows(p_.k, span, key_head, p_.key_dim), key_half(keys_queries));
     if (needs == kOutputs)
       load(token_rows(p_.q, span, key_head, p_.key_dim), query_half(keys_queries));
@@ -52,12 +57,16 @@ class Chunk {
     }
     transpose(key_half(keys_queries), keys_transposed_);
     multiply(keys_queries.row_range(0, rows), keys_transposed_,
-             {scores[0], rows, kTokens, kTokens});
+             {products_[0], rows, kTokens, kTokens});
+  }
+
+  void apply_gates(Span span, int head, Needs needs) {
     load_gates(span, head);
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0; row < rows_for(needs); ++row) {
       const float factor = row < kTokens ? 1 : p_.scale;
       for (int j = 0; j < kTokens; j += kLanes) {
-        vector_at(scores[row] + j) *= factor * vector_at(pair_decay[row % kTokens] + j);
+        vector_at(scores[row] + j) =
+            vector_at(products_[row] + j) * factor * vector_at(pair_decay[row % kTokens] + j);
       }
     }
   }
@@ -73,7 +82,7 @@ class Chunk {
   // From S to S', which may be one panel. `values` holds v, and becomes o with kOutputs, else e.
   template <Needs kNeeds>
   void advance(Tile state, Tile next, Tile values) {
-    constexpr int kRows = kNeeds == kOutputs ? 2 * kTokens : kTokens;
+    constexpr int kRows = rows_for(kNeeds);
     multiply(keys_queries.row_range(0, kRows), state, work(kRows), &lookahead);
     for (int at = 0; at < kPanel; at += kLanes) {
       solve<kNeeds>(values, at);
@@ -116,6 +125,8 @@ class Chunk {
   Lookahead lookahead;
 
  private:
+  static constexpr int rows_for(Needs needs) { return needs == kOutputs ? 2 * kTokens : kTokens; }
+
   Tile work(int rows) { return {work_[0], rows, kPanel, kPanel}; }
 
   void load_gates(Span span, int head) {
@@ -189,6 +200,7 @@ class Chunk {
 
   const ForwardProblem& p_;
   Tile keys_transposed_;
+  alignas(64) float products_[2 * kTokens][kTokens];  // [k; q] k^T
   alignas(64) float work_[2 * kTokens][kPanel];
 };
 

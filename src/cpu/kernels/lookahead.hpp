@@ -21,7 +21,7 @@ class Lookahead {
       const char* first =
           static_cast<char*>(slice.data) + (slice.origin + row * slice.row_stride) * bytes;
       // Together, so that the walks of the page table overlap.
-      __builtin_prefetch(first, 0, kToL2);
+      prefetch(first);
       const int64_t length = slice.columns * bytes + reinterpret_cast<uintptr_t>(first) % kLine;
       for (int64_t at = 0; at < length && count < kCapacity; at += kPieceLines * kLine) {
         pieces_[count++] = first + at;
@@ -33,13 +33,12 @@ class Lookahead {
   void step() {
     if (next_ == count_) return;
     const char* piece = pieces_[next_++];
-    for (int line = 0; line < kPieceLines; ++line)
-      __builtin_prefetch(piece + line * kLine, 0, kToL2);
+    for (int line = 0; line < kPieceLines; ++line) prefetch(piece + line * kLine);
   }
 
  private:
   static constexpr int kLine = 64;
-  static constexpr int kToL2 = 2;
+
   // Wider vectors take fewer steps over a chunk, so each has more to fetch.
   static constexpr int kPieceLines = kLanes == 16 ? 4 : 1;
   static constexpr int kCapacity = 2048 / kPieceLines;

@@ -23,9 +23,11 @@ class Recurrent {
         tree_tokens_(smaller(r.parent_columns, p_.tokens)),
         values_first_(
             has_adjacent_keys(p_.initial_state.present() ? p_.initial_state : p_.final_state)),
-        token_{arena.take_floats(keys_),   arena.take_floats(keys_),   arena.take_floats(keys_),
-               arena.take_floats(keys_),   arena.take_floats(values_), arena.take_floats(values_),
-               arena.take_floats(values_), arena.take_floats(values_)},
+        token_{arena.take_floats(keys_),           arena.take_floats(keys_),
+               arena.take_floats(keys_),           arena.take_floats(keys_),
+               arena.take_floats(values_),         arena.take_floats(values_),
+               arena.take_floats(values_),         arena.take_floats(values_),
+               arena.take_floats(kLanes * values_)},
         states_(arena.take_floats(tree_tokens_ > 0
                                       ? (tree_tokens_ + size_t{1}) * keys_ * kColumnBlock
                                       : keys_ * values_)) {}
@@ -48,8 +50,7 @@ class Recurrent {
       }
       r_.gv.present() ? step<true>(state, next) : step<false>(state, next);
       state = next;
-      store(row(token_.o, task.columns), token_rows(p_.o, chunk_of(task.span, t, 1), task.head,
-                                                    task.columns, task.first_column));
+      store(row(token_.o, task.columns), task_rows(p_.o, chunk_of(task.span, t, 1), task));
       write(state, checkpoint);
     }
     write(state, last);
@@ -106,14 +107,14 @@ class Recurrent {
   // exp(gates + shared)
   static void load_decays(const Slice& gates, float shared, Tile decays) {
     load(gates, decays);
-    for (int at = 0; at < gates.columns; ++at) decays.data[at] = std::exp(decays.data[at] + shared);
+    for (int at = 0; at < decays.columns; at += kLanes) {
+      vector_at(decays.data + at) = exp(vector_at(decays.data + at) + shared);
+    }
   }
 
   void load_token(const Task& task, Span span, const Activations& activations) const {
     const int key_head = p_.key_head_of(task.head);
-    const auto columns_of = [&](const View<4>& view) {
-      return token_rows(view, span, task.head, task.columns, task.first_column);
-    };
+    const auto columns_of = [&](const View<4>& view) { return task_rows(view, span, task); };
     const auto scalar_of = [&](const View<3>& view) {
       return load_scalar(view, span.batch, span.begin, task.head);
     };

@@ -12,23 +12,33 @@ namespace gdn::cpu::GDN_ISA {
 
 using ChunkScalars = TokenScalars<kChunk>;
 
+// scores = a b, leaving out the bands of columns above the diagonal.
+inline void multiply_causal(Tile a, Tile b, Tile scores) {
+  for (int at = 0; at < kChunk; at += kPanel) {
+    multiply(a.row_range(at, kChunk - at), b.column_range(at, kPanel),
+             scores.row_range(at, kChunk - at).column_range(at, kPanel));
+  }
+}
+
 // scores_ij *= exp(g_i - g_j) on and below the diagonal of the first `tokens` rows; zero elsewhere.
 inline void apply_causal_decay(Tile scores, const ChunkScalars& g, int tokens) {
   for (int i = 0; i < kChunk; ++i) {
     const int visible = i < tokens ? i + 1 : 0;
-    for (int j = 0; j + 1 < visible; ++j) scores[i][j] *= std::exp(g[i] - g[j]);
+    for (int j = 0; j < visible; j += kLanes)
+      vector_at(scores[i] + j) *= exp(g[i] - vector_at(g.values + j));
     for (int j = visible; j < kChunk; ++j) scores[i][j] = 0;
   }
 }
 
-// x = (I + strict_lower(l))^-1 x, by forward substitution: stable where a power series is not.
+// x = (I + strict_lower(l))^-1 x for a lower triangular x, by forward substitution: stable where a
+// power series is not.
 inline void solve_unit_lower(Tile l, Tile x) {
   constexpr int kVectors = kPanel / kLanes;
   for (int column = 0; column < x.columns; column += kPanel) {
-    for (int i = 1; i < x.rows; ++i) {
+    for (int i = column + 1; i < x.rows; ++i) {
       Vector row[kVectors];
       for (int n = 0; n < kVectors; ++n) row[n] = vector_at(x[i] + column + n * kLanes);
-      for (int j = 0; j < i; ++j) {
+      for (int j = column; j < i; ++j) {
         for (int n = 0; n < kVectors; ++n)
           row[n] -= l[i][j] * vector_at(x[j] + column + n * kLanes);
       }
@@ -69,7 +79,7 @@ struct WyMatrix {
     const ChunkScalars beta(p.beta, task.span, task.head);
     load(token_rows(p.k, task.span, task.head, p.shape.key_dim), k);
     transpose(k, k_transposed);
-    multiply(k, k_transposed, lower);
+    multiply_causal(k, k_transposed, lower);
     apply_causal_decay(lower, ChunkScalars(p.g, task.span, task.head), task.span.length);
     fill_zero(inverse);
     for (int i = 0; i < kChunk; ++i) {
@@ -134,11 +144,11 @@ struct ChunkState {
       const int64_t h = p.h.offset(chunk.batch, offset / kChunk, task.head, 0, task.first_column);
       store(state, state_rows(p.h, h, key_dim, task.columns));
 
-      load(token_rows(p.u, chunk, task.head, task.columns, task.first_column), values);
+      load(task_rows(p.u, chunk, task), values);
       load(token_rows(p.w, chunk, task.head, key_dim), keys);
       for (int i = 0; i < chunk.length; ++i) scale_row(keys, i, -1);
       multiply_add(keys, state, values);
-      store(values, token_rows(p.v_new, chunk, task.head, task.columns, task.first_column));
+      store(values, task_rows(p.v_new, chunk, task));
       if (offset + kChunk >= task.span.length) break;  // no output holds the last state
 
       const ChunkScalars g(p.g, chunk, task.head);
@@ -177,14 +187,17 @@ struct ChunkOutput {
     load(state_rows(p.h, h_origin, p.shape.key_dim, p.shape.value_dim), h);
 
     transpose(k, k_transposed);
-    multiply(q, k_transposed, scores);
+    multiply_causal(q, k_transposed, scores);
     apply_causal_decay(scores, g, chunk.length);
     for (int i = 0; i < chunk.length; ++i) {
       scale_row(scores, i, p.scale);
       scale_row(q, i, p.scale * std::exp(g[i]));
     }
     multiply(q, h, o);
-    multiply_add(scores, v_new, o);
+    for (int row = 0; row < kChunk; row += kTileStep) {
+      multiply_add(scores.row_range(row, kTileStep), v_new.row_range(0, row + kTileStep),
+                   o.row_range(row, kTileStep));
+    }
     store(o, token_rows(p.o, chunk, task.head, p.shape.value_dim));
   }
 

@@ -5,6 +5,7 @@
 
 #include "core/problem.hpp"
 #include "cpu/formats.hpp"
+#include "cpu/kernels/convert.hpp"
 #include "cpu/kernels/tile.hpp"
 
 namespace gdn::cpu::GDN_ISA {
@@ -44,6 +45,11 @@ inline Slice token_rows(const View<4>& view, Span span, int head, int columns,
   return {view.data, view.dtype, origin, view.stride[1], view.stride[3], span.length, columns};
 }
 
+// The task's head and value columns.
+inline Slice task_rows(const View<4>& view, Span span, const Task& task) {
+  return token_rows(view, span, task.head, task.columns, task.first_column);
+}
+
 // One row, [token], of one head of a [B, T, H] tensor.
 inline Slice token_scalars(const View<3>& view, Span span, int head) {
   const int64_t origin = view.offset(span.batch, span.begin, head);
@@ -57,22 +63,13 @@ Slice state_rows(const View<Rank>& view, int64_t origin, int keys, int columns) 
           keys,      columns};
 }
 
-// Calls visit(format, tensor element, tile element) on each element of the slice.
+// Calls visit(format, row of the tensor, row of the tile) on each row of the slice.
 template <class Visit>
-void for_each_element(const Slice& slice, Tile tile, Visit visit) {
+void for_each_row(Slice slice, Tile tile, Visit visit) {
   with_format(slice.dtype, [&]<class Format>(Format format) {
     auto* first = static_cast<typename Format::Storage*>(slice.data) + slice.origin;
-    for (int row = 0; row < slice.rows; ++row) {
-      auto* __restrict outside = first + row * slice.row_stride;
-      float* __restrict inside = tile[row];
-      if (slice.column_stride == 1) {
-        for (int at = 0; at < slice.columns; ++at) visit(format, outside[at], inside[at]);
-      } else {
-        for (int at = 0; at < slice.columns; ++at) {
-          visit(format, outside[at * slice.column_stride], inside[at]);
-        }
-      }
-    }
+    for (int row = 0; row < slice.rows; ++row)
+      visit(format, first + row * slice.row_stride, tile[row]);
   });
 }
 
@@ -98,8 +95,10 @@ void for_each_square(const Slice& slice, Tile tile, Visit visit) {
       transpose(spare, inside);
     });
   }
-  for_each_element(from, to, [](auto format, const auto& outside, float& inside) {
-    inside = format.decode(outside);
+  for_each_row(from, to, [from](auto format, const auto* outside, float* inside) {
+    if (from.column_stride == 1) return decode_run(format, outside, inside, from.columns);
+    for (int at = 0; at < from.columns; ++at)
+      inside[at] = format.decode(outside[at * from.column_stride]);
   });
 }
 
@@ -110,8 +109,10 @@ void for_each_square(const Slice& slice, Tile tile, Visit visit) {
       store(spare, outside);
     });
   }
-  for_each_element(to, from, [](auto format, auto& outside, const float& inside) {
-    outside = format.encode(inside);
+  for_each_row(to, from, [to](auto format, auto* outside, const float* inside) {
+    if (to.column_stride == 1) return encode_run(format, inside, outside, to.columns);
+    for (int at = 0; at < to.columns; ++at)
+      outside[at * to.column_stride] = format.encode(inside[at]);
   });
 }
 

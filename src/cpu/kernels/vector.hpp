@@ -1,6 +1,7 @@
 // The widest float vector of the instruction set that this unit is compiled for.
 #pragma once
 
+#include <numbers>
 #include <utility>
 
 namespace gdn::cpu::GDN_ISA {
@@ -18,6 +19,30 @@ using Vector [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias, gnu::al
 
 inline Vector& vector_at(float* address) { return *reinterpret_cast<Vector*>(address); }
 inline Vector vector_at(const float* address) { return *reinterpret_cast<const Vector*>(address); }
+
+// Into the L2 cache. The address need not be valid.
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Within two units in the last place: e^x = 2^n e^r, with e^r from its Taylor series.
+inline Vector exp(Vector x) {
+  using Integers [[gnu::vector_size(sizeof(Vector))]] = int;
+  constexpr float kRounder = 0x1.8p23F;   // floats this large are integers
+  constexpr float kLn2High = 0x1.63p-1F;  // short enough that n times it is exact
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  x = x < -104.0F ? -104.0F : x;  // the results beyond these are zero and infinity
+  x = x > 89.0F ? 89.0F : x;
+  const Vector shifted = x * std::numbers::log2e_v<float> + kRounder;
+  const Vector n = shifted - kRounder;
+  const Vector r = x - n * kLn2High - n * kLn2Low;
+  Vector series = r * (1.0F / 5040) + 1.0F / 720;
+  series = ((series * r + 1.0F / 120) * r + 1.0F / 24) * r + 1.0F / 6;
+  series = ((series * r + 0.5F) * r + 1) * r + 1;
+  // 2^n in two factors, since n may be outside a float's exponents.
+  const Integers biased = (__builtin_bit_cast(Integers, shifted) + 2 * 127) & 511;
+  const Integers half = biased >> 1;
+  return series * __builtin_bit_cast(Vector, half << 23) *
+         __builtin_bit_cast(Vector, (biased - half) << 23);
+}
 
 // Swaps the odd runs of `Run` lanes in a with the even ones in b.
 template <int Run, int... Lane>
