@@ -1,5 +1,6 @@
 """Operators that take state pools, and write to tensors that the caller may own."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,14 +100,6 @@ class PooledOperation(Operation):
                 final_state.zero_()  # A skipped sequence writes no state.
         return o, final_state
 
-    def _check(self, tensors: Sequence[Any], backend: str) -> None:
-        super()._check(tensors, backend)
-        out = tensors[-2]
-        shape, dtype = tensors[2].shape, tensors[self._o_like].dtype
-        if out is not None and (out.shape != shape or out.dtype != dtype):
-            got = f"{list(out.shape)} in {out.dtype}"
-            raise ValueError(f"out: expected shape {list(shape)} in {dtype}, got {got}")
-
     def _dispatch(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
         def run(*given: Any) -> Outputs:
             outputs = self._destinations(given, options, traceable_empty)
@@ -124,10 +117,13 @@ class PooledOperation(Operation):
 
     def _run(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
         outputs = self._destinations(tensors, options, quick_empty)
-        if self._launch(backend, tensors[:-2], outputs, options):
-            for given in tensors[-2:]:
-                if given is not None:
-                    _increment_version((given,))
+        try:
+            ran = self._launch(backend, tensors[:-2], outputs, options)
+        except ValueError as error:
+            raise ValueError(re.sub("^o:", "out:", str(error))) from None  # C's name for it
+        for given in tensors[-2:]:
+            if given is not None and ran:
+                _increment_version((given,))
         return outputs
 
     def _kernel(self, *arguments: Any) -> None:

@@ -98,6 +98,21 @@ def test_one_compiled_graph_serves_every_batch(device, operator, compile_once):
         assert_same_bits(written(x), expected)
 
 
+def test_compiled_call_writes_through_views(compile_once):
+    def verify(x, drafts, rows):
+        return fused_recurrent_gated_delta_rule(
+            **x | {"write_slots": None},
+            final_state=drafts.flatten(0, 1),
+            checkpoint_slots=3 * rows[:, None] + torch.arange(3),
+        )
+
+    drafts, expected = torch.zeros(2, 5, 3, 4, 24, 16).unbind()
+    compile_once(verify)(in_place_call(), drafts, torch.tensor([3, 1]))
+    verify(in_place_call(), expected, torch.tensor([3, 1]))
+    assert changed_slots(drafts, 0 * drafts) == [1, 3]
+    assert_same_bits(drafts, expected)
+
+
 def test_inductor_does_not_copy_the_pool():
     def decode(x):
         return fused_recurrent_gated_delta_rule(**x | {"out": None})[0]
@@ -192,3 +207,9 @@ def test_bad_option_is_named_and_writes_nothing(operator, options, error):
 def test_prefill_refuses_the_options_of_drafts(name):
     with pytest.raises(TypeError, match=f"^{name}:"):
         chunk_gated_delta_rule(**in_place_call() | {name: torch.ones(2, dtype=torch.int32)})
+
+
+def test_out_may_not_be_an_input():
+    x = in_place_call()
+    with pytest.raises(ValueError, match=r"^out: .* overlaps v"):
+        fused_recurrent_gated_delta_rule(**x | {"out": x["v"]})

@@ -6,7 +6,11 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from gated_delta import chunk_gated_delta_rule
 from gradients import gradients, leaves_of
@@ -77,7 +81,11 @@ def test_autocast_feeds_it_mixed_dtypes(device):
 
 
 def keep_the_forward_op():
-    return create_selective_checkpoint_contexts([OPS._chunk_saving.default])
+    def policy(context, op, *args, **kwargs):
+        kept = op.namespace == "gated_delta"
+        return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 @pytest.mark.parametrize(
