@@ -22,6 +22,7 @@ enum class DType : gdn_dtype {
   kFloat16 = GDN_FLOAT16,
   kInt32 = GDN_INT32,
   kInt64 = GDN_INT64,
+  kUInt8 = GDN_UINT8,
 };
 
 enum class Backend : gdn_backend {
@@ -116,9 +117,21 @@ struct Plan {
   Backend backend;
   size_t workspace_bytes;
   std::string reason;  // why this back end, and why no faster one
+  size_t saved_bytes = 0;
 };
 
-// The optional arguments of chunk_gated_delta_rule.
+// As gdn_state_slots.
+struct StateSlots {
+  ConstTensor read_slots{};
+  ConstTensor write_slots{};
+  ConstTensor has_initial_state{};
+  ConstTensor checkpoint_slots{};
+  int64_t checkpoint_interval = 0;
+  std::optional<int64_t> padding_slot{};
+  ConstTensor num_accepted_tokens{};
+};
+
+// The optional arguments of chunk_gated_delta_rule, which its backward pass takes again.
 struct Options {
   std::optional<float> scale{};
   ConstTensor initial_state{};
@@ -132,6 +145,41 @@ struct Options {
   bool state_v_first = false;
   bool tiled_heads = false;
   bool batch_invariant = false;
+  StateSlots slots{};
+  Tensor saved{};
+};
+
+// The optional arguments of fused_recurrent_gated_delta_rule.
+struct RecurrentOptions {
+  std::optional<float> scale{};
+  ConstTensor initial_state{};
+  Tensor final_state{};
+  ConstTensor cu_seqlens{};
+  ConstTensor A_log{};
+  ConstTensor dt_bias{};
+  bool use_qk_l2norm = false;
+  bool use_beta_sigmoid = false;
+  bool allow_neg_eigval = false;
+  bool state_v_first = false;
+  bool tiled_heads = false;
+  StateSlots slots{};
+  ConstTensor gk{};
+  ConstTensor gv{};
+  ConstTensor parents{};
+};
+
+// The first two are read, and the rest written. Only d_q, d_k, d_v and d_beta are required.
+struct Gradients {
+  ConstTensor d_o{};
+  ConstTensor d_final_state{};
+  Tensor d_q{};
+  Tensor d_k{};
+  Tensor d_v{};
+  Tensor d_g{};
+  Tensor d_beta{};
+  Tensor d_initial_state{};
+  Tensor d_A_log{};
+  Tensor d_dt_bias{};
 };
 
 namespace detail {
@@ -145,6 +193,54 @@ inline gdn_context to_c(const Context& from) {
           from.workspace,      from.workspace_bytes};
 }
 
+inline gdn_state_slots to_c(const StateSlots& from) {
+  return {sizeof(gdn_state_slots),
+          from.read_slots.get(),
+          from.write_slots.get(),
+          from.has_initial_state.get(),
+          from.checkpoint_slots.get(),
+          from.checkpoint_interval,
+          from.padding_slot ? &*from.padding_slot : nullptr,
+          from.num_accepted_tokens.get()};
+}
+
+// The fields that the chunked and the recurrent operator share.
+template <class Args, class AnyOptions>
+Args rule_args(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+               const ConstTensor& g, const ConstTensor& beta, const AnyOptions& options,
+               const gdn_state_slots& slots) {
+  Args args{};
+  args.struct_size = sizeof args;
+  args.q = q.get();
+  args.k = k.get();
+  args.v = v.get();
+  args.g = g.get();
+  args.beta = beta.get();
+  args.initial_state = options.initial_state.get();
+  args.cu_seqlens = options.cu_seqlens.get();
+  args.A_log = options.A_log.get();
+  args.dt_bias = options.dt_bias.get();
+  args.final_state = options.final_state.get();
+  args.slots = &slots;
+  args.scale = options.scale ? &*options.scale : nullptr;
+  args.use_qk_l2norm = options.use_qk_l2norm;
+  args.use_beta_sigmoid = options.use_beta_sigmoid;
+  args.allow_neg_eigval = options.allow_neg_eigval;
+  args.state_v_first = options.state_v_first;
+  args.tiled_heads = options.tiled_heads;
+  return args;
+}
+
+inline gdn_chunk_gated_delta_rule_args chunk_args(const ConstTensor& q, const ConstTensor& k,
+                                                  const ConstTensor& v, const ConstTensor& g,
+                                                  const ConstTensor& beta, const Options& options,
+                                                  const gdn_state_slots& slots) {
+  auto args = rule_args<gdn_chunk_gated_delta_rule_args>(q, k, v, g, beta, options, slots);
+  args.batch_invariant = options.batch_invariant;
+  args.saved = options.saved.get();
+  return args;
+}
+
 template <class Args>
 struct Operation {
   gdn_status (*run)(const Args*, const gdn_context*);
@@ -153,9 +249,9 @@ struct Operation {
 
   Plan operator()(const PlanOnly& query, const Tensor& /*output*/) const {
     const gdn_context context = to_c(query.context);
-    gdn_plan result{sizeof(gdn_plan), GDN_BACKEND_AUTO, 0, {}};
+    gdn_plan result{sizeof(gdn_plan), GDN_BACKEND_AUTO, 0, {}, 0};
     check(plan(&args, &context, &result));
-    return {Backend{result.backend}, result.workspace_bytes, result.reason};
+    return {Backend{result.backend}, result.workspace_bytes, result.reason, result.saved_bytes};
   }
 
   void operator()(const Context& given, const Tensor& output) const {
@@ -183,27 +279,53 @@ template <class How = Context>
 auto chunk_gated_delta_rule(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                             const ConstTensor& g, const ConstTensor& beta, const Tensor& o,
                             const Options& options = {}, const How& how = {}) {
-  const gdn_chunk_gated_delta_rule_args args{.struct_size = sizeof args,
-                                             .q = q.get(),
-                                             .k = k.get(),
-                                             .v = v.get(),
-                                             .g = g.get(),
-                                             .beta = beta.get(),
-                                             .initial_state = options.initial_state.get(),
-                                             .cu_seqlens = options.cu_seqlens.get(),
-                                             .A_log = options.A_log.get(),
-                                             .dt_bias = options.dt_bias.get(),
-                                             .o = o.get(),
-                                             .final_state = options.final_state.get(),
-                                             .scale = options.scale ? &*options.scale : nullptr,
-                                             .use_qk_l2norm = options.use_qk_l2norm,
-                                             .use_beta_sigmoid = options.use_beta_sigmoid,
-                                             .allow_neg_eigval = options.allow_neg_eigval,
-                                             .state_v_first = options.state_v_first,
-                                             .tiled_heads = options.tiled_heads,
-                                             .batch_invariant = options.batch_invariant};
+  const gdn_state_slots slots = detail::to_c(options.slots);
+  auto args = detail::chunk_args(q, k, v, g, beta, options, slots);
+  args.o = o.get();
   return detail::Operation{gdn_chunk_gated_delta_rule, gdn_chunk_gated_delta_rule_plan, args}(how,
                                                                                               o);
+}
+
+// The inputs and options are those of the forward call.
+template <class How = Context>
+auto chunk_gated_delta_rule_backward(const ConstTensor& q, const ConstTensor& k,
+                                     const ConstTensor& v, const ConstTensor& g,
+                                     const ConstTensor& beta, const Gradients& gradients,
+                                     const Options& options = {}, const How& how = {}) {
+  const gdn_state_slots slots = detail::to_c(options.slots);
+  const auto forward = detail::chunk_args(q, k, v, g, beta, options, slots);
+  const gdn_chunk_gated_delta_rule_backward_args args{
+      .struct_size = sizeof args,
+      .forward = &forward,
+      .d_o = gradients.d_o.get(),
+      .d_final_state = gradients.d_final_state.get(),
+      .d_q = gradients.d_q.get(),
+      .d_k = gradients.d_k.get(),
+      .d_v = gradients.d_v.get(),
+      .d_beta = gradients.d_beta.get(),
+      .d_g = gradients.d_g.get(),
+      .d_initial_state = gradients.d_initial_state.get(),
+      .d_A_log = gradients.d_A_log.get(),
+      .d_dt_bias = gradients.d_dt_bias.get()};
+  return detail::Operation{gdn_chunk_gated_delta_rule_backward,
+                           gdn_chunk_gated_delta_rule_backward_plan, args}(how, gradients.d_q);
+}
+
+// An empty g means no decay, and an empty beta ones.
+template <class How = Context>
+auto fused_recurrent_gated_delta_rule(const ConstTensor& q, const ConstTensor& k,
+                                      const ConstTensor& v, const ConstTensor& g,
+                                      const ConstTensor& beta, const Tensor& o,
+                                      const RecurrentOptions& options = {}, const How& how = {}) {
+  const gdn_state_slots slots = detail::to_c(options.slots);
+  auto args = detail::rule_args<gdn_fused_recurrent_gated_delta_rule_args>(q, k, v, g, beta,
+                                                                           options, slots);
+  args.gk = options.gk.get();
+  args.gv = options.gv.get();
+  args.parents = options.parents.get();
+  args.o = o.get();
+  return detail::Operation{gdn_fused_recurrent_gated_delta_rule,
+                           gdn_fused_recurrent_gated_delta_rule_plan, args}(how, o);
 }
 
 template <class How = Context>

@@ -15,7 +15,11 @@ add_executable(gdn_tests
   long_sequence_test.cpp
   numerics_test.cpp
   packing_test.cpp
+  pools_test.cpp
   random_case.cpp
+  recurrent_test.cpp
+  schedule_test.cpp
+  speculation_test.cpp
   stages_test.cpp
   validation_test.cpp)
 # The time goes into the library and the oracle, so optimising the tests only slows the build.

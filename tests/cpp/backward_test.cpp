@@ -51,6 +51,8 @@ TEST_P(Backward, HeadSizes) {
     for (const auto& [key_dim, value_dim] : sizes) {
       BackwardCase c(dtype, {1, 150, 1, 2, key_dim, value_dim});
       c.state_v_first = dtype == GDN_FLOAT16;
+      // Keys of one element are all parallel.
+      if (key_dim == 1) c.half_gate_tolerance = kGradientFactor * kParallelKeysTolerance;
       check(c);
     }
   }

@@ -56,6 +56,30 @@ inline ForwardCase decay_only_case(gdn_dtype dtype, int tokens, double gate) {
   return c;
 }
 
+// One token writes sigmoid(0.5), from a bfloat16 beta, to row 3 of a zero state.
+inline ForwardCase one_hot_write(gdn_dtype dtype) {
+  ForwardCase c(dtype, {1, 1, 1, 1});
+  fill(c.k, 0);
+  c.k(0, 0, 0, 3) = 1;
+  fill(c.v, 1);
+  fill(c.beta, 0.5);
+  c.initial_state = {};
+  c.formats.beta.dtype = GDN_BFLOAT16;
+  c.use_beta_sigmoid = true;
+  return c;
+}
+
+// For four sequences of 1,500 tokens in all.
+inline std::vector<std::vector<double>> garbage_offsets(gdn_dtype dtype) {
+  std::vector<std::vector<double>> garbage = {{0, 5000, 9000, 20000, 1e9},
+                                              {-7, -1e9, 100, -1, 50},
+                                              {1500, 1000, 500, 100, 0},
+                                              {0, 1500, 0, 1500, 0},
+                                              {2147483647, -2147483648.0, 2147483647, 0, 1501}};
+  for (auto& offsets : garbage) offsets.back() += dtype == GDN_INT64 ? 0x1p40 : 0;
+  return garbage;
+}
+
 inline void poison(ForwardCase& c, Rows rows) {
   for (Array* array : {&c.q, &c.k, &c.v, &c.g, &c.beta}) fill_tokens(*array, rows, kNan);
 }

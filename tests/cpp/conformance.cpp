@@ -41,6 +41,11 @@ bool hopper_must_accept(const BackwardCall& call) {
                              has_whole_rows);
 }
 
+bool hopper_must_accept(const ServingCall& call) {
+  return hopper_must_take_qkv(call.inputs) && call.inputs.formats.o == Layout::kDense &&
+         has_whole_rows(call.chunked.final_state);
+}
+
 // Puts the case's name in front of any error that `work` throws.
 template <class Work>
 auto naming_errors(const std::string& name, Work work) {
@@ -61,6 +66,10 @@ void Conformance::SetUp() {
 
 Target Conformance::target() {
   return {GetParam(), GetParam() == GDN_BACKEND_CPU ? GDN_DEVICE_CPU : 0};
+}
+
+Target Conformance::target(Operator op) {
+  return is_hopper() && op == Operator::kRecurrent ? Target{GDN_BACKEND_PORTABLE, 0} : target();
 }
 
 std::vector<gdn_dtype> Conformance::dtypes() {
@@ -115,6 +124,18 @@ std::optional<Gradients> Conformance::check(BackwardCase given, const std::strin
   });
 }
 
+std::optional<ForwardOutputs> Conformance::check(ServingCase given, const std::string& label) {
+  const std::string name = text(label, label.empty() ? "" : " ", given.summary());
+  const Target where = target(given.op);
+  return naming_errors(name, [&]() -> std::optional<ForwardOutputs> {
+    ServingCall call(std::move(given), where);
+    if (!accepts(call, hopper_must_accept(call), name)) return std::nullopt;
+    call.run();
+    expect(call.verify(), name);
+    return call.outputs();
+  });
+}
+
 void Conformance::check(Stage stage, const StageCase& given, const std::string& label) {
   const std::string name = text(name_of(stage), ' ', label, ' ', given.summary());
   naming_errors(name, [&] {
@@ -130,6 +151,13 @@ void Conformance::check_stages(const StageCase& given, const std::string& label)
 
 ForwardOutputs Conformance::run(ForwardCase given) {
   ForwardCall call(std::move(given), target());
+  call.run();
+  return call.outputs();
+}
+
+ForwardOutputs Conformance::run(ServingCase given) {
+  const Target where = target(given.op);
+  ServingCall call(std::move(given), where);
   call.run();
   return call.outputs();
 }

@@ -10,6 +10,7 @@
 
 #include "support/backward_case.hpp"
 #include "support/forward_case.hpp"
+#include "support/serving_case.hpp"
 #include "support/stage_case.hpp"
 
 namespace gdn::support {
@@ -27,6 +28,7 @@ class Conformance : public testing::TestWithParam<gdn_backend> {
   void SetUp() override;
 
   static Target target();
+  static Target target(Operator op);  // where hopper lacks the operator, portable
   static bool is_hopper() { return GetParam() == GDN_BACKEND_HOPPER; }
 
   // The dtypes of q, k and v that this back end takes; the second leaves out float16.
@@ -41,11 +43,14 @@ class Conformance : public testing::TestWithParam<gdn_backend> {
   // Runs the backward pass alone and, on a GPU, again after a forward pass that saves.
   std::optional<Gradients> check(BackwardCase given, const std::string& label = "");
 
+  std::optional<ForwardOutputs> check(ServingCase given, const std::string& label = "");
+
   void check(Stage stage, const StageCase& given, const std::string& label = "");
   void check_stages(const StageCase& given, const std::string& label = "");
 
   // Runs a case that the back end must accept, without judging it.
   static ForwardOutputs run(ForwardCase given);
+  static ForwardOutputs run(ServingCase given);
   static Gradients run(BackwardCase given);
 
   // Fails the test if the verdict does. Only a test's first few failures are printed.

@@ -17,30 +17,80 @@ static_assert(!std::is_constructible_v<gd::Tensor, gd::ConstTensor>);
 
 gd::Tensor wrap(const gdn_tensor* view) { return view == nullptr ? gd::Tensor() : *view; }
 
+template <class Options, class Args>
+Options options_of(const Args& a) {
+  Options options{.scale = a.scale == nullptr ? std::nullopt : std::optional(*a.scale),
+                  .initial_state = wrap(a.initial_state),
+                  .final_state = wrap(a.final_state),
+                  .cu_seqlens = wrap(a.cu_seqlens),
+                  .A_log = wrap(a.A_log),
+                  .dt_bias = wrap(a.dt_bias),
+                  .use_qk_l2norm = a.use_qk_l2norm != 0,
+                  .use_beta_sigmoid = a.use_beta_sigmoid != 0,
+                  .allow_neg_eigval = a.allow_neg_eigval != 0,
+                  .state_v_first = a.state_v_first != 0,
+                  .tiled_heads = a.tiled_heads != 0};
+  if (const gdn_state_slots* s = a.slots) {
+    options.slots = {.read_slots = wrap(s->read_slots),
+                     .write_slots = wrap(s->write_slots),
+                     .has_initial_state = wrap(s->has_initial_state),
+                     .checkpoint_slots = wrap(s->checkpoint_slots),
+                     .checkpoint_interval = s->checkpoint_interval};
+    if (s->padding_slot != nullptr) options.slots.padding_slot = *s->padding_slot;
+  }
+  return options;
+}
+
 template <class How>
-auto forward(const ForwardCall& call, const How& how) {
-  const gdn_chunk_gated_delta_rule_args& a = call.args;
+auto forward(const gdn_chunk_gated_delta_rule_args& a, const How& how) {
   return gd::chunk_gated_delta_rule(wrap(a.q), wrap(a.k), wrap(a.v), wrap(a.g), wrap(a.beta),
-                                    wrap(a.o),
-                                    {.scale = call.inputs.scale,
-                                     .initial_state = wrap(a.initial_state),
-                                     .final_state = wrap(a.final_state),
-                                     .cu_seqlens = wrap(a.cu_seqlens),
-                                     .A_log = wrap(a.A_log),
-                                     .dt_bias = wrap(a.dt_bias),
-                                     .use_qk_l2norm = call.inputs.use_qk_l2norm,
-                                     .use_beta_sigmoid = call.inputs.use_beta_sigmoid,
-                                     .allow_neg_eigval = call.inputs.allow_neg_eigval,
-                                     .state_v_first = call.inputs.state_v_first,
-                                     .tiled_heads = call.inputs.tiled_heads},
-                                    how);
+                                    wrap(a.o), options_of<gd::Options>(a), how);
 }
 
 TEST(CppApi, WholeOperatorWithRandomOptions) {
   for (int seed = 0; seed < 20; ++seed) {
     const ForwardCall call(random_case(seed, {GDN_FLOAT32}), {});
-    forward(call, gd::Context{});
+    forward(call.args, gd::Context{});
     EXPECT_EQ(call.verify().failure, "") << call.inputs.summary();
+  }
+}
+
+TEST(CppApi, BackwardPassWithRandomOptions) {
+  for (int seed = 0; seed < 12; ++seed) {
+    const BackwardCall call(random_backward_case(seed, {GDN_FLOAT32}), {});
+    const auto& a = call.forward.args;
+    const auto& d = call.args;
+    gd::chunk_gated_delta_rule_backward(wrap(a.q), wrap(a.k), wrap(a.v), wrap(a.g), wrap(a.beta),
+                                        {.d_o = wrap(d.d_o),
+                                         .d_final_state = wrap(d.d_final_state),
+                                         .d_q = wrap(d.d_q),
+                                         .d_k = wrap(d.d_k),
+                                         .d_v = wrap(d.d_v),
+                                         .d_g = wrap(d.d_g),
+                                         .d_beta = wrap(d.d_beta),
+                                         .d_initial_state = wrap(d.d_initial_state),
+                                         .d_A_log = wrap(d.d_A_log),
+                                         .d_dt_bias = wrap(d.d_dt_bias)},
+                                        options_of<gd::Options>(a));
+    EXPECT_EQ(call.verify().failure, "") << "seed=" << seed;
+  }
+}
+
+TEST(CppApi, ServingWithRandomOptions) {
+  for (int seed = 0; seed < 12; ++seed) {
+    const ServingCall prefill(random_serving_case(Operator::kChunked, seed, {GDN_FLOAT32}), {});
+    forward(prefill.chunked, gd::Context{});
+    EXPECT_EQ(prefill.verify().failure, "") << prefill.inputs.summary();
+
+    const ServingCall decode(random_serving_case(Operator::kRecurrent, seed, {GDN_FLOAT32}), {});
+    const auto& a = decode.recurrent;
+    auto options = options_of<gd::RecurrentOptions>(a);
+    options.gk = wrap(a.gk);
+    options.gv = wrap(a.gv);
+    options.parents = wrap(a.parents);
+    gd::fused_recurrent_gated_delta_rule(wrap(a.q), wrap(a.k), wrap(a.v), wrap(a.g), wrap(a.beta),
+                                         wrap(a.o), options);
+    EXPECT_EQ(decode.verify().failure, "") << decode.inputs.summary();
   }
 }
 
@@ -74,7 +124,7 @@ TEST(CppApi, Stages) {
 TEST(CppApi, PlanThenRunInTheCallersWorkspace) {
   const ForwardCall call(ForwardCase(GDN_FLOAT32), {});
   gd::Context context{.backend = gd::Backend::kCpu, .threads = 3};
-  const gd::Plan plan = forward(call, gd::PlanOnly{context});
+  const gd::Plan plan = forward(call.args, gd::PlanOnly{context});
   EXPECT_EQ(plan.backend, gd::Backend::kCpu);
   EXPECT_TRUE(plan.reason.ends_with("forced by context.backend")) << plan.reason;
   EXPECT_TRUE(call["o"].is_unchanged());
@@ -82,9 +132,9 @@ TEST(CppApi, PlanThenRunInTheCallersWorkspace) {
   std::vector<std::byte> workspace(plan.workspace_bytes);
   context.workspace = workspace.data();
   context.workspace_bytes = workspace.size() - 1;
-  EXPECT_THROW(forward(call, context), gd::Error);
+  EXPECT_THROW(forward(call.args, context), gd::Error);
   context.workspace_bytes = workspace.size();
-  forward(call, context);
+  forward(call.args, context);
   EXPECT_EQ(call.verify().failure, "");
 }
 

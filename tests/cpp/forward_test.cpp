@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "arrays.hpp"
+#include "cases.hpp"
 #include "conformance.hpp"
 #include "random_case.hpp"
+#include "shared_rows.hpp"
 
 namespace gdn::support {
 namespace {
@@ -114,14 +116,7 @@ TEST_P(Forward, BetaSigmoid) {
 
 // bfloat16 holds sigmoid(0.5) as 0.6211. With float16 keys, a product's operand holds it as 0.6226.
 TEST_P(Forward, BetaIsNotRoundedToItsDtypeAfterTheSigmoid) {
-  ForwardCase c(is_hopper() ? GDN_FLOAT16 : GDN_FLOAT32, {1, 1, 1, 1});
-  fill(c.k, 0);
-  c.k(0, 0, 0, 3) = 1;
-  fill(c.v, 1);
-  fill(c.beta, 0.5);
-  c.initial_state = {};
-  c.formats.beta.dtype = GDN_BFLOAT16;
-  c.use_beta_sigmoid = true;
+  const ForwardCase c = one_hot_write(is_hopper() ? GDN_FLOAT16 : GDN_FLOAT32);
   EXPECT_NEAR(run(c).final_state(0, 0, 3, 7), 0.622459, is_hopper() ? 5e-4 : 1e-5);
 }
 
@@ -209,37 +204,12 @@ TEST_P(Forward, OutputViews) {
   }
 }
 
-// q, k and v as columns of one [B, T, 2 H K + HV V] projection; g and beta as odd and even columns.
 TEST_P(Forward, InputsCutFromSharedRows) {
   for (const gdn_dtype dtype : dtypes()) {
     ForwardCall call(ForwardCase(dtype, {.batch = 2, .tokens = 100}), target());
-    const ForwardCase& c = call.inputs;
-    Array rows({2, 100, 8, 128}), gates({2, 100, 4, 2});
-    for (int row = 0; row < 200; ++row) {
-      std::copy_n(&c.q(0, row), 2 * 128, &rows(0, row, 0));
-      std::copy_n(&c.k(0, row), 2 * 128, &rows(0, row, 2));
-      std::copy_n(&c.v(0, row), 4 * 128, &rows(0, row, 4));
-      for (int head = 0; head < 4; ++head) {
-        gates(0, row, head, 0) = c.g(0, row, head);
-        gates(0, row, head, 1) = c.beta(0, row, head);
-      }
-    }
-    PlacedTensor projection(target().device, rows.shape, {dtype});
-    PlacedTensor gate_pairs(target().device, gates.shape, {GDN_FLOAT32});
-    projection.write(rows);
-    gate_pairs.write(gates);
-    const auto cut = [&](const char* name, const gdn_tensor& whole, int64_t first_element) {
-      gdn_tensor& view = call[name].view;
-      view.data = static_cast<std::byte*>(whole.data) + first_element * bytes_of(whole.dtype);
-      std::copy_n(whole.strides, view.rank, view.strides);
-    };
-    cut("q", projection.view, 0);
-    cut("k", projection.view, 256);
-    cut("v", projection.view, 512);
-    cut("g", gate_pairs.view, 0);
-    cut("beta", gate_pairs.view, 1);
+    const SharedRows rows(call, call.inputs);
     call.run();
-    expect(call.verify(), c.summary());
+    expect(call.verify(), call.inputs.summary());
   }
 }
 

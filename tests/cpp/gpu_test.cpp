@@ -17,17 +17,6 @@ void set_offsets(ForwardCall& call, const std::vector<double>& offsets) {
   call.clear_outputs();
 }
 
-// For four sequences of 1,500 tokens in all.
-std::vector<std::vector<double>> garbage_offsets(gdn_dtype dtype) {
-  std::vector<std::vector<double>> garbage = {{0, 5000, 9000, 20000, 1e9},
-                                              {-7, -1e9, 100, -1, 50},
-                                              {1500, 1000, 500, 100, 0},
-                                              {0, 1500, 0, 1500, 0},
-                                              {2147483647, -2147483648.0, 2147483647, 0, 1501}};
-  for (auto& offsets : garbage) offsets.back() += dtype == GDN_INT64 ? 0x1p40 : 0;
-  return garbage;
-}
-
 TEST_P(OnGpu, GraphReplaysWithNewOffsets) {
   for (const int64_t times : {1, 8}) {
     ForwardCall call(ForwardCase(GDN_BFLOAT16, packed({100 * times, 412 * times, 0})), target());

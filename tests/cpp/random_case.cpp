@@ -1,5 +1,8 @@
 #include "random_case.hpp"
 
+#include <numeric>
+#include <utility>
+
 #include "arrays.hpp"
 #include "conformance.hpp"
 
@@ -51,6 +54,57 @@ void draw_formats(Random& random, ForwardCase& c) {
   }
 }
 
+void draw_recurrent_inputs(Random& random, ServingCase& c) {
+  Shape of_keys = c.v.shape;
+  of_keys[3] = c.k.shape[3];
+  if (random.between(0, 3) == 0) c.gk = random.uniform(of_keys, -0.2, 0);
+  if (random.between(0, 3) == 0) c.gv = random.uniform(c.v.shape, -0.2, 0);
+  if (random.between(0, 3) == 0) c.beta = random.uniform(c.v.shape, 0, 1);
+  c.channel_gate_format = {random.pick(kFloatTypes),
+                           random.coin() ? Layout::kDense : random.pick(kViews)};
+  if (random.between(0, 3) > 0) return;
+  c.parents = Array({c.state_shape()[0], random.between(1, 12)});
+  for (int64_t at = 0; at < c.parents.size(); ++at) {
+    c.parents.values[at] = random.between(-1, at % c.parents.shape[1]);
+  }
+}
+
+// Each slot number is used once, except that a sequence may write the slot that it reads.
+void draw_slots(Random& random, ServingCase& c) {
+  const int64_t count = c.state_shape()[0], columns = random.between(0, 3);
+  const int64_t rows = count * (2 + columns) + 1;
+  std::vector<double> unused(rows);
+  std::iota(unused.begin(), unused.end(), 0);
+  const auto draw = [&](const Shape& shape) {
+    Array table(shape);
+    for (double& slot : table.values) {
+      std::swap(unused.back(), unused[random.between(0, std::ssize(unused) - 1)]);
+      slot = random.between(0, 7) == 0 ? random.pick<double>({-1, 1.0 * rows}) : unused.back();
+      unused.pop_back();
+    }
+    return table;
+  };
+  c.use_pool(rows, draw({count}).values);
+  if (random.coin()) c.slots.write = draw({count});
+  if (columns > 0) {
+    c.slots.checkpoints = draw({count, columns});
+    c.slots.interval =
+        random.between(1, 2) * (c.op == Operator::kChunked ? 64 : random.between(1, 3));
+    if (random.coin()) c.slots.write = {};
+  }
+  if (random.coin()) c.slots.padding = 0;
+  if (random.coin()) {
+    c.slots.has_initial_state = Array({count});
+    for (double& flag : c.slots.has_initial_state.values) flag = random.coin();
+  }
+  c.in_place = random.coin();
+  c.final_rows = rows;
+  c.final_dtype = random.pick(kFloatTypes);
+  c.slot_format = {random.coin() ? GDN_INT32 : GDN_INT64,
+                   random.coin() ? Layout::kDense : random.pick(kViews)};
+  c.flag_format = {random.pick<gdn_dtype>({GDN_UINT8, GDN_INT32, GDN_INT64}), c.slot_format.layout};
+}
+
 }  // namespace
 
 ForwardCase random_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes) {
@@ -90,6 +144,14 @@ BackwardCase random_backward_case(uint64_t seed, const std::vector<gdn_dtype>& d
     *wanted = random.between(0, 3) > 0;
   }
   if (random.between(0, 2) == 0) c.d_final_state = {};
+  return c;
+}
+
+ServingCase random_serving_case(Operator op, uint64_t seed, const std::vector<gdn_dtype>& dtypes) {
+  ServingCase c(op, random_case(seed, dtypes));
+  Random random(seed + 3000);
+  if (op == Operator::kRecurrent) draw_recurrent_inputs(random, c);
+  if (op == Operator::kChunked || random.coin()) draw_slots(random, c);
   return c;
 }
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "support/backward_case.hpp"
+#include "support/serving_case.hpp"
 
 namespace gdn::support {
 
@@ -10,5 +11,8 @@ namespace gdn::support {
 ForwardCase random_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes);
 
 BackwardCase random_backward_case(uint64_t seed, const std::vector<gdn_dtype>& dtypes);
+
+// With random pools, slots and checkpoints, and all that the recurrent operator adds.
+ServingCase random_serving_case(Operator op, uint64_t seed, const std::vector<gdn_dtype>& dtypes);
 
 }  // namespace gdn::support

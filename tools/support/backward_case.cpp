@@ -1,21 +1,8 @@
 #include "support/backward_case.hpp"
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
 #include <utility>
 
 namespace gdn::support {
-namespace {
-
-double rms(const Array& array) {
-  const auto& x = array.values;
-  return x.empty()
-             ? 0
-             : std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / array.size());
-}
-
-}  // namespace
 
 BackwardCase::BackwardCase(ForwardCase forward, uint64_t seed) : ForwardCase(std::move(forward)) {
   Random random(seed);

@@ -131,6 +131,12 @@ Verdict compare_heads(const Pair& pair, const std::vector<Rows>& sequences,
 
 }  // namespace
 
+double rms(const Array& array) {
+  const auto& x = array.values;
+  const double squares = std::inner_product(x.begin(), x.end(), x.begin(), 0.0);
+  return x.empty() ? 0 : std::sqrt(squares / array.size());
+}
+
 Tolerance Tolerance::stored_as(gdn_dtype dtype) const {
   Tolerance wider = *this;
   if (dtype == GDN_BFLOAT16) wider.relative = std::max(relative, 0x1p-8 + kFloat32Tolerance);

@@ -18,6 +18,8 @@ using reference::Rows;
 inline constexpr double kFloat32Tolerance = 1e-4;
 inline constexpr double kHalfTolerance = 0.012;
 
+double rms(const Array& array);
+
 // A limit on the RMS error, relative to the expected RMS or to a floor, whichever is larger.
 struct Tolerance {
   Tolerance(double relative_error) : relative(relative_error) {}
