@@ -18,8 +18,9 @@ struct Params {
 __device__ void sum_parameter_terms(const Params& params, int head) {
   const BackwardProblem& b = params.problem;
   const ForwardProblem& p = b.forward;
+  const int warp = warp_id();
   ParameterTerms sum;
-  for (int sequence = warp_id(); sequence < p.sequences; sequence += kWarps) {
+  for (int sequence = warp; sequence < p.sequences; sequence += kWarps) {
     const int first = first_segment(p, sequence);
     const int count = ceil_div(span_of(p, sequence).length, kSegment);
     for (int segment = first + lane_id(); segment < first + count; segment += kWarpSize) {
@@ -29,7 +30,7 @@ __device__ void sum_parameter_terms(const Params& params, int head) {
   }
   auto& of_warps = shared_storage<ParameterTerms[kWarps]>();
   sum = warp_sum(sum);
-  if (lane_id() == 0) of_warps[warp_id()] = sum;
+  if (lane_id() == 0) of_warps[warp] = sum;
   __syncthreads();
   sum = warp_sum(lane_id() < kWarps ? of_warps[lane_id()] : ParameterTerms{});
   const auto store = [&](const View<1>& view, float value) {
