@@ -33,6 +33,7 @@ set_tests_properties(hopper_first_call_of_a_process PROPERTIES SKIP_REGULAR_EXPR
 
 add_test(NAME example_c COMMAND forward_c)
 add_test(NAME example_cpp COMMAND forward_cpp)
+add_test(NAME example_continuous_batching COMMAND continuous_batching)
 set_tests_properties(example_c PROPERTIES PASS_REGULAR_EXPRESSION "^o = 4.000, 6.000 on cpu\n$")
 set_tests_properties(example_cpp PROPERTIES PASS_REGULAR_EXPRESSION "^o = 3.000\n$")
 

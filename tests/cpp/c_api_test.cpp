@@ -2,10 +2,13 @@
 #include <gtest/gtest.h>
 
 #include <cstddef>
+#include <cstring>
 #include <thread>
 
 #include "scoped_environment.hpp"
+#include "support/backward_case.hpp"
 #include "support/forward_case.hpp"
+#include "support/serving_case.hpp"
 #include "support/stage_case.hpp"
 
 namespace gdn::support {
@@ -100,6 +103,47 @@ TEST_F(CApi, OlderStructsAreExtendedWithZeros) {
   ASSERT_EQ(call.try_plan(plan), GDN_OK);
   EXPECT_EQ(plan.workspace_bytes, call.context.workspace_bytes);
   EXPECT_STREQ(plan.reason, "not ours");
+}
+
+// Version 0.1.0's structs end before slots and saved_bytes.
+TEST_F(CApi, StructsOfTheFirstRelease) {
+  constexpr size_t kArgsSize = 128, kPlanSize = 280;
+  static_assert(offsetof(gdn_chunk_gated_delta_rule_args, slots) == kArgsSize);
+  static_assert(offsetof(gdn_plan, saved_bytes) == kPlanSize);
+  std::memset(reinterpret_cast<char*>(&call.args) + kArgsSize, 0xFF, sizeof call.args - kArgsSize);
+  call.args.struct_size = kArgsSize;
+  call.run();
+  EXPECT_EQ(call.verify().failure, "");
+
+  gdn_plan plan{kPlanSize, GDN_BACKEND_AUTO, 0, {}, 77};
+  ASSERT_EQ(call.try_plan(plan), GDN_OK);
+  EXPECT_EQ(plan.backend, GDN_BACKEND_CPU);
+  EXPECT_EQ(plan.saved_bytes, 77U);
+}
+
+TEST_F(CApi, NestedStructsAreSizedToo) {
+  BackwardCall backward(BackwardCase(call.inputs), {});
+  backward.forward.args.struct_size = offsetof(gdn_chunk_gated_delta_rule_args, use_qk_l2norm);
+  backward.forward.args.use_beta_sigmoid = 1;
+  backward.run();
+  EXPECT_EQ(backward.verify().failure, "");
+
+  ServingCase c(Operator::kRecurrent, call.inputs);
+  c.use_pool(3, {2, 0});
+  ServingCall decode(c, {});
+  decode.slots.struct_size = offsetof(gdn_state_slots, has_initial_state);
+  decode.slots.checkpoint_interval = -1;
+  decode.run();
+  EXPECT_EQ(decode.verify().failure, "");
+}
+
+TEST_F(CApi, CpuSavesNothing) {
+  EXPECT_EQ(call.plan().saved_bytes, 0U);
+  const PlacedTensor saved(GDN_DEVICE_CPU, {64}, {GDN_UINT8});
+  call.args.saved = &saved.view;
+  call.run();
+  EXPECT_EQ(call.verify().failure, "");
+  EXPECT_TRUE(saved.is_unchanged());
 }
 
 TEST_F(CApi, NewerStructsWorkUntilAnUnknownFieldIsSet) {

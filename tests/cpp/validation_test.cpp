@@ -1,5 +1,6 @@
 // Wrong calls get an error that names the argument, and write nothing.
 #include <functional>
+#include <set>
 #include <utility>
 
 #include "conformance.hpp"
@@ -13,6 +14,21 @@ class Validation : public Conformance {
   static ForwardCase full_case() {
     ForwardCase c(GDN_BFLOAT16, packed({5, 3}, {1, 0, 2, 4, 16, 8}));
     c.a_log = c.dt_bias = Array({4});
+    return c;
+  }
+
+  static ServingCase full_serving_case(Operator op) {
+    ServingCase c(op, full_case());
+    c.use_pool(6, {0, 1});
+    c.slots.has_initial_state = numbers({1, 0});
+    c.slots.checkpoints = numbers({2, 3, 4, 5}, 2);
+    c.slots.interval = 64;
+    if (op == Operator::kChunked) return c;
+    c.slots.read = numbers({0, 0, 1, 1}, 2);
+    c.slots.accepted = numbers({1, 2});
+    c.parents = numbers({-1, 0, -1, -1}, 2);
+    c.gk = Array({1, 8, 4, 16});
+    c.gv = Array(c.v.shape);
     return c;
   }
 
@@ -35,8 +51,26 @@ class Validation : public Conformance {
     expect_refused(call, message);
   }
 
+  void expect_refused(Operator op, const std::function<void(ServingCall&)>& spoil,
+                      const std::string& message) {
+    ServingCall call(full_serving_case(op), target());
+    call.provide_workspace();
+    spoil(call);
+    expect_refused(call, message);
+  }
+
+  void expect_backward_refused(const std::function<void(BackwardCall&)>& spoil,
+                               const std::string& message) {
+    BackwardCall call(BackwardCase(full_case()), target());
+    call.provide_workspace();
+    spoil(call);
+    expect_refused(call, message);
+  }
+
   // Spoils each tensor of a call in turn, in each way that needs no knowledge of the operation.
-  void spoil_each_tensor(Call& call, bool any_key_dim = false) {
+  // Outputs are moved onto the input `victim`. A free axis may have any length.
+  using Axes = std::set<std::pair<std::string, int>>;
+  void spoil_each_tensor(Call& call, const Axes& free_axes = {}, const char* victim = "g") {
     call.provide_workspace();
     for (auto& entry : call.tensors) {
       const std::string& name = entry.first;
@@ -46,25 +80,28 @@ class Validation : public Conformance {
         expect_refused(call, message);
         field = good;
       };
-      with(view.rank, view.rank + 1, name + ": got rank");
+      with(view.rank, view.rank - 1, name + ": got rank");
       with(view.rank, 1000, name + ": got rank");
       with(view.dtype, 0, name + ": got dtype 0 (unknown)");
-      with(view.dtype, name == "cu_seqlens" ? GDN_FLOAT32 : GDN_INT32, name + ": got dtype");
+      with(view.dtype, view.dtype >= GDN_INT32 ? GDN_FLOAT32 : GDN_INT32, name + ": got dtype");
+      if (view.dtype != GDN_UINT8) {
+        with(view.dtype, GDN_UINT8, name + ": got dtype uint8");
+        with(view.data, static_cast<char*>(view.data) + 1, name + ": got data at");
+      }
       with(view.data, nullptr, name + ": got null data");
-      with(view.data, static_cast<char*>(view.data) + 1, name + ": got data at");
       with(view.device, -2, name + ": got device -2");
       with(view.strides[view.rank - 1], INT64_MIN, name + ": got strides");
       // Sizes and the device are read from one tensor, so the error may name another.
       with(view.device, view.device + 1, "");
       for (int axis = 0; axis < view.rank; ++axis) {
-        const bool is_free = any_key_dim && name == "k" && axis == 3;
-        if (!is_free) with(view.shape[axis], view.shape[axis] + 1, "");
+        if (!free_axes.contains({name, axis})) with(view.shape[axis], view.shape[axis] + 1, "");
         with(view.shape[axis], -1, name + ": got ");
       }
       if (!entry.second.is_output) continue;
-      with(view.dtype, GDN_FLOAT16, name + ": got dtype float16, expected ");
-      with(view.strides[1], 0, name + ": got strides");
-      with(view.data, call["g"].view.data, name + ": got memory that overlaps");
+      const bool is_pool = free_axes.contains({name, 0});
+      if (!is_pool) with(view.dtype, GDN_FLOAT16, name + ": got dtype float16, expected ");
+      with(view.strides[std::min(1, view.rank - 1)], 0, name + ": got strides");
+      with(view.data, call[victim].view.data, name + ": got memory that overlaps");
     }
     EXPECT_EQ(call.try_run(), GDN_OK) << gdn_last_error();
   }
@@ -80,8 +117,134 @@ TEST_P(Validation, EachTensorOfEachStage) {
   const StageCase c(GDN_BFLOAT16, {2, 70, 2, 8, 4});
   for (const Stage stage : kStages) {
     StageCall call(stage, c, target());
-    spoil_each_tensor(call, /*any_key_dim=*/stage == Stage::kWyMatrix);  // only k has a K there
+    spoil_each_tensor(call,
+                      stage == Stage::kWyMatrix ? Axes{{"k", 3}} : Axes{});  // only k has a K there
   }
+}
+
+TEST_P(Validation, EachTensorOfTheBackwardPass) {
+  BackwardCall call(BackwardCase(full_case()), target());
+  spoil_each_tensor(call, {}, "d_o");
+}
+
+TEST_P(Validation, EachTensorOfACallWithPools) {
+  for (const Operator op : {Operator::kChunked, Operator::kRecurrent}) {
+    ServingCase c = full_serving_case(op);
+    c.in_place = false;
+    c.final_rows = 6;
+    ServingCall call(c, target());
+    spoil_each_tensor(call, {{"initial_state", 0},
+                             {"final_state", 0},
+                             {"read_slots", 1},
+                             {"checkpoint_slots", 1},
+                             {"parents", 1}});
+  }
+}
+
+TEST_P(Validation, BackwardPassNeedsItsForwardCallAndTheInputOfEachGradient) {
+  expect_backward_refused([](BackwardCall& c) { c.args.forward = nullptr; }, "forward: got null");
+  expect_backward_refused([](BackwardCall& c) { c.forward.args.struct_size = 0; },
+                          "forward: got struct_size = 0");
+  expect_backward_refused([](BackwardCall& c) { c.forward["k"].view.shape[3] = 15; },
+                          "k: got shape");
+  expect_backward_refused([](BackwardCall& c) { c.args.d_q = nullptr; }, "d_q: got null");
+  expect_backward_refused([](BackwardCall& c) { c.args.d_beta = nullptr; }, "d_beta: got null");
+  expect_backward_refused([](BackwardCall& c) { c.args.d_v = c.forward.args.v; },
+                          "d_v: got memory that overlaps v");
+  expect_backward_refused(
+      [](BackwardCall& c) { c.forward.args.initial_state = nullptr; },
+      "d_initial_state: got a tensor, expected null, since the forward call has no initial_state");
+  expect_backward_refused([](BackwardCall& c) { c.forward.args.dt_bias = nullptr; },
+                          "d_dt_bias: got a tensor");
+  expect_backward_refused(
+      [](BackwardCall& c) { c.forward.args.A_log = c.forward.args.dt_bias = nullptr; },
+      "d_A_log: got a tensor");
+  expect_backward_refused(
+      [](BackwardCall& c) {
+        c.forward.args.g = c.forward.args.A_log = c.forward.args.dt_bias = nullptr;
+      },
+      "d_g: got a tensor");
+  const ServingCall pooled(full_serving_case(Operator::kChunked), target());
+  expect_backward_refused([&](BackwardCall& c) { c.args.forward = &pooled.chunked; },
+                          "slots: got slots");
+}
+
+TEST_P(Validation, SlotsNeedTheirPoolsAndEachOther) {
+  for (const Operator op : {Operator::kChunked, Operator::kRecurrent}) {
+    const auto no_initial_state = [](ServingCall& c) {
+      c.chunked.initial_state = c.recurrent.initial_state = nullptr;
+    };
+    expect_refused(op, no_initial_state,
+                   "initial_state: got null, expected a tensor [S, HV, K, V]");
+    expect_refused(
+        op, [](ServingCall& c) { c.chunked.final_state = c.recurrent.final_state = nullptr; },
+        "final_state: got null, expected a tensor [S, HV, K, V]");
+    expect_refused(
+        op, [](ServingCall& c) { c.slots.struct_size = 3; }, "slots: got struct_size = 3");
+    expect_refused(
+        op, [](ServingCall& c) { c.slots.checkpoint_slots = nullptr; },
+        "checkpoint_slots: got null");
+    for (const int64_t interval : {int64_t{0}, int64_t{-64}, (int64_t{1} << 32) + 64}) {
+      expect_refused(
+          op, [=](ServingCall& c) { c.slots.checkpoint_interval = interval; },
+          text("checkpoint_interval: got ", interval));
+    }
+    expect_refused(
+        op,
+        [](ServingCall& c) {
+          c.slots.write_slots = c.slots.checkpoint_slots = nullptr;
+          c.slots.checkpoint_interval = 0;
+        },
+        "write_slots: got null");
+    expect_refused(
+        op, [](ServingCall& c) { c["final_state"].view.shape[0] = int64_t{1} << 31; },
+        "initial_state: got S = 2147483648");
+  }
+}
+
+TEST_P(Validation, OptionsOfOneOperatorOnly) {
+  expect_refused(
+      Operator::kChunked, [](ServingCall& c) { c.slots.checkpoint_interval = 100; },
+      "checkpoint_interval: got 100, expected a multiple of 64");
+  expect_refused(
+      Operator::kChunked, [](ServingCall& c) { c.slots.num_accepted_tokens = c.slots.read_slots; },
+      "num_accepted_tokens: got a tensor");
+  expect_refused(
+      Operator::kChunked, [](ServingCall& c) { c.chunked.saved = c.slots.has_initial_state; },
+      "saved: got a tensor");
+  expect_refused(
+      Operator::kRecurrent, [](ServingCall& c) { c.slots.num_accepted_tokens = nullptr; },
+      "read_slots: got rank 2, expected 1");
+  expect_refused(
+      Operator::kRecurrent,
+      [](ServingCall& c) {
+        c.slots.read_slots = nullptr;
+        c["final_state"].view.shape[0] = 2;
+      },
+      "read_slots: got null");
+  expect_refused(
+      Operator::kRecurrent,
+      [](ServingCall& c) {
+        c.recurrent.beta = nullptr;
+        c.recurrent.use_beta_sigmoid = 1;
+      },
+      "beta: got null");
+}
+
+TEST_P(Validation, InPlaceNeedsTheVerySameView) {
+  gdn_tensor other{};
+  const auto with_other_view = [&](auto change) {
+    return [&, change](ServingCall& c) {
+      other = c["final_state"].view;
+      change();
+      c.recurrent.initial_state = &other;
+    };
+  };
+  const std::string message = "final_state: got memory that overlaps initial_state";
+  expect_refused(Operator::kRecurrent, with_other_view([&] { --other.shape[0]; }), message);
+  expect_refused(Operator::kRecurrent, with_other_view([&] { other.dtype = GDN_BFLOAT16; }),
+                 message);
+  expect_refused(Operator::kRecurrent, with_other_view([&] { other.strides[0] = 0; }), message);
 }
 
 TEST_P(Validation, MessagesSayWhatCameAndWhatWasExpected) {
@@ -169,6 +332,29 @@ TEST_P(Workspace, ShortOrNullIsRefused) {
   ++call.context.workspace_bytes;
   call.context.workspace = nullptr;
   expect_refused(call, "context.workspace: got null");
+}
+
+class Saved : public Validation {};
+GDN_TEST_ON(Saved, GDN_BACKEND_PORTABLE);
+
+TEST_P(Saved, MustBeEnoughContiguousAlignedBytesOfItsOwn) {
+  BackwardCall backward(BackwardCase(full_case()), target());
+  backward.use_saved();
+  gdn_tensor& saved = backward.forward["saved"].view;
+  const auto with = [&](auto& field, auto value, const std::string& message) {
+    const auto good = std::exchange(field, value);
+    expect_refused(backward.forward, message);
+    expect_refused(backward, message);
+    field = good;
+  };
+  with(saved.shape[0], saved.shape[0] - 1, text("saved: got ", saved.shape[0] - 1, " bytes"));
+  with(saved.dtype, GDN_FLOAT32, "saved: got dtype float32, expected uint8");
+  with(saved.strides[0], 2, "saved: got strides");
+  with(saved.data, static_cast<char*>(saved.data) + 8, "saved: got data at");
+  with(saved.data, nullptr, "saved: got null data");
+  with(saved.device, GDN_DEVICE_CPU, "saved: got device cpu");
+  saved.data = backward.forward.args.v->data;
+  expect_refused(backward.forward, "saved: got memory that overlaps");
 }
 
 class HostOffsets : public Validation {};
