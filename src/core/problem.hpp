@@ -157,6 +157,7 @@ struct RecurrentProblem {
   View<4> value_beta;   // in place of rule.beta; optional
   View<2> parents;      // [sequence, token]; optional
   int parent_columns = 0;
+  bool state_v_first = false;  // the caller's flag, for kernels whose order of sums follows it
 
   // The token whose state this one continues from; -1 for the initial state.
   GDN_HOST_DEVICE int parent_of(int sequence, int token) const {

@@ -278,6 +278,7 @@ Call<RecurrentProblem> validate(const gdn_fused_recurrent_gated_delta_rule_args&
   RecurrentProblem p;
   RuleValidator rule(args, purpose, p.rule);
   p.rule.batch_invariant = true;
+  p.state_v_first = args.state_v_first != 0;
 
   const ForwardProblem& f = p.rule;
   const int64_t values[] = {f.batch, f.tokens, f.value_heads, f.value_dim};
