@@ -1,7 +1,7 @@
 // Schedules the operations that are one kernel: all but the backward pass.
 #include "cpu/backend.hpp"
 
-#include <algorithm>
+#include <type_traits>
 
 #include "cpu/padding.hpp"
 #include "cpu/tasks.hpp"
@@ -9,39 +9,39 @@
 namespace gdn::cpu {
 namespace {
 
+// A task for each row and head, from the shapes alone.
+Grid whole_grid(const ForwardProblem& p) { return whole_heads(p); }
+
+Grid whole_grid(const RecurrentProblem& r) { return whole_heads(r.rule); }
+
+template <class StageProblem>
+Grid whole_grid(const StageProblem& p) {
+  const int rows_each = std::is_same_v<StageProblem, ChunkStateProblem> ? 1 : p.shape.chunks();
+  return {p.shape.batch * rows_each, p.shape.heads, p.shape.value_dim, p.shape.value_dim};
+}
+
+// The tasks that run.
 Grid grid_of(const ForwardProblem& p, int threads) {
-  Grid best = slab_grid(p.sequences, p.value_heads, p.value_dim, threads);
-  // Packed sequences differ in length, and the longest must still occupy the threads.
-  const int rows = p.cu_seqlens.present() ? 1 : p.sequences;
-  const auto time = [&](Grid grid) {
-    grid.rows = rows;
-    return finish_time(grid, threads);
-  };
-  for (int bundle = 2; bundle <= kMostHeads; ++bundle) {
-    if (group_size(p) % bundle != 0) continue;
-    const Grid grid = slab_grid(p.sequences, p.value_heads, p.value_dim, threads, bundle);
-    if (time(grid) < time(best)) best = grid;
-  }
-  return best;
+  return divided(whole_grid(p), full_sequences(p), threads, group_size(p));
 }
 
 Grid grid_of(const RecurrentProblem& r, int threads) {
-  Grid grid = slab_grid(r.rule.sequences, r.rule.value_heads, r.rule.value_dim, threads);
+  Grid grid = divided(whole_grid(r), full_sequences(r.rule), threads);
   if (r.parent_columns > 0) grid.slab_columns = kColumnBlock;
   grid.deal_evenly = int64_t{r.rule.batch} * r.rule.tokens <= r.rule.sequences;
   return grid;
 }
 
 Grid grid_of(const ChunkStateProblem& p, int threads) {
-  return slab_grid(p.shape.batch, p.shape.heads, p.shape.value_dim, threads);
+  return divided(whole_grid(p), p.shape.batch, threads);
 }
 
 template <class ChunkwiseProblem>
 Grid grid_of(const ChunkwiseProblem& p, int /*threads*/) {
-  return {p.shape.batch * p.shape.chunks(), p.shape.heads, p.shape.value_dim, p.shape.value_dim};
+  return whole_grid(p);
 }
 
-// A skipped sequence needs no kernel, only zero outputs.
+// The grid counts heads group by group. A skipped sequence needs no kernel, only zero outputs.
 bool complete(const ForwardProblem& p, Task& task) {
   task.span = span_of(p, task.sequence);
   const int key_head = task.head * task.heads / group_size(p);
@@ -83,16 +83,15 @@ Backend::Backend(int threads)
 
 template <class Problem>
 size_t Backend::workspace_bytes(const Problem& problem) const {
-  const Phase<Problem> phase{*instruction_set_.kernels, problem, grid_of(problem, threads_),
-                             threads_};
-  return phase.scratch_floats() * sizeof(float);
+  return sizeof(float) *
+         scratch_floats<Problem>(*instruction_set_.kernels, problem, whole_grid(problem), threads_);
 }
 
 template <class Problem>
 void Backend::run(const Problem& problem, void* workspace) const {
-  const Phase<Problem> phase{*instruction_set_.kernels, problem, grid_of(problem, threads_),
-                             threads_};
-  phase.run(static_cast<float*>(workspace), [&](Task& task) { return complete(problem, task); });
+  run_tasks<Problem>(*instruction_set_.kernels, problem, grid_of(problem, threads_), threads_,
+                     static_cast<float*>(workspace),
+                     [&](Task& task) { return complete(problem, task); });
   finish(problem);
 }
 

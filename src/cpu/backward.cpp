@@ -1,5 +1,6 @@
 // Schedules the backward pass, whose phases kernels/backward.hpp describes.
 #include <algorithm>
+#include <climits>
 
 #include "cpu/backend.hpp"
 #include "cpu/formats.hpp"
@@ -15,14 +16,18 @@ constexpr int kShortestSegment = 64;
 
 // A chain is all segments of a sequence and key head. Splitting chains lets any number of threads
 // share them, but adds the adjoint scan: 11 products with the state for each token, instead of 8.
-SegmentedProblem segmented(const BackwardProblem& problem, int threads) {
+// If it does not pay for one sequence, it pays for no number of them.
+bool splitting_pays(const ForwardProblem& p, int sequences, int threads) {
+  const int64_t chains = int64_t{sequences} * p.key_heads;
+  const int64_t rows = int64_t{p.sequences} * (p.tokens / kShortestSegment + 1);
+  return 11 * chains < 8 * ceil_div(chains, threads) * threads && rows <= INT_MAX;
+}
+
+SegmentedProblem segmented(const BackwardProblem& problem, bool split, int threads) {
   const ForwardProblem& p = problem.forward;
-  const int64_t chains = int64_t{p.sequences} * p.key_heads;
-  SegmentedProblem b{problem};
-  b.segment_tokens = kLongestSegment;
-  b.split = 11 * chains < 8 * ceil_div(chains, threads) * threads;
+  SegmentedProblem b{problem, kLongestSegment, split};
   const auto tasks = [&] { return int64_t{p.batch} * p.key_heads * (b.cuts_per_row() + 1); };
-  while (b.split && b.segment_tokens > kShortestSegment && tasks() < 4 * threads)
+  while (split && b.segment_tokens > kShortestSegment && tasks() < 4 * threads)
     b.segment_tokens /= 2;
   return b;
 }
@@ -30,12 +35,16 @@ SegmentedProblem segmented(const BackwardProblem& problem, int threads) {
 // The workspace holds the states, the adjoints if split, the parameters' terms, then scratch.
 class Schedule {
  public:
-  Schedule(const KernelTable& kernels, const BackwardProblem& problem, int threads)
-      : kernels_(kernels), threads_(threads), b_(segmented(problem, threads)), p_(b_.forward) {}
+  Schedule(const KernelTable& kernels, const BackwardProblem& problem, bool split, int threads)
+      : kernels_(kernels),
+        threads_(threads),
+        b_(segmented(problem, split, threads)),
+        p_(b_.forward) {}
 
   size_t workspace_floats() const {
-    return shared_floats() + std::max(scan(StateScanProblem{b_}).scratch_floats(),
-                                      gradients(GradientsProblem{b_}).scratch_floats());
+    return shared_floats() + std::max({scratch_of<StateScanProblem>(whole_heads(p_)),
+                                       scratch_of<AdjointScanProblem>(whole_heads(p_)),
+                                       scratch_of<GradientsProblem>(gradients_grid())});
   }
 
   void run(float* workspace) {
@@ -50,10 +59,11 @@ class Schedule {
       return b_.segments(task.span) > 1;
     };
     if (b_.cuts_per_row() > 0) {
-      scan(StateScanProblem{b_}).run(scratch, has_cuts);
-      if (b_.split) scan(AdjointScanProblem{b_}).run(scratch, has_cuts);
+      const Grid scans = divided(whole_heads(p_), full_sequences(p_), threads_);
+      run_phase<StateScanProblem>(scans, scratch, has_cuts);
+      if (b_.split) run_phase<AdjointScanProblem>(scans, scratch, has_cuts);
     }
-    gradients(GradientsProblem{b_}).run(scratch, [&](Task& task) {
+    run_phase<GradientsProblem>(gradients_grid(), scratch, [&](Task& task) {
       task.first_segment = task.sequence % parts();
       task.sequence /= parts();
       task.span = span_of(p_, task.sequence);
@@ -77,18 +87,18 @@ class Schedule {
     return (b_.split ? 2 : 1) * cut_floats() + ceil_div(term_floats, kTileStep) * kTileStep;
   }
 
-  // Both scans take the same scratch.
-  template <class Problem>
-  Phase<Problem> scan(const Problem& problem) const {
-    return {kernels_, problem, slab_grid(p_.sequences, p_.value_heads, p_.value_dim, threads_),
-            threads_};
+  Grid gradients_grid() const {
+    return {p_.sequences * parts(), p_.key_heads, p_.value_dim, p_.value_dim};
   }
 
-  Phase<GradientsProblem> gradients(const GradientsProblem& problem) const {
-    return {kernels_,
-            problem,
-            {p_.sequences * parts(), p_.key_heads, p_.value_dim, p_.value_dim},
-            threads_};
+  template <class Problem>
+  size_t scratch_of(const Grid& grid) const {
+    return scratch_floats<Problem>(kernels_, Problem{b_}, grid, threads_);
+  }
+
+  template <class Problem, class Complete>
+  void run_phase(const Grid& grid, float* scratch, Complete complete) const {
+    run_tasks<Problem>(kernels_, Problem{b_}, grid, threads_, scratch, complete);
   }
 
   static void store_parameter(const View<1>& view, int head, double value) {
@@ -125,13 +135,21 @@ class Schedule {
 
 }  // namespace
 
-size_t Backend::workspace_bytes(const BackwardProblem& problem) const {
-  return Schedule(*instruction_set_.kernels, problem, threads_).workspace_floats() * sizeof(float);
+// A plan reads no offsets, so it provides for packed sequences of any lengths.
+size_t Backend::workspace_bytes(const BackwardProblem& b) const {
+  const ForwardProblem& p = b.forward;
+  const auto bytes = [&](bool split) {
+    return Schedule(*instruction_set_.kernels, b, split, threads_).workspace_floats() *
+           sizeof(float);
+  };
+  if (!p.cu_seqlens.present()) return bytes(splitting_pays(p, p.sequences, threads_));
+  return std::max(bytes(false), bytes(splitting_pays(p, 1, threads_)));
 }
 
 void Backend::run(const BackwardProblem& b, void* workspace) const {
   const ForwardProblem& p = b.forward;
-  Schedule(*instruction_set_.kernels, b, threads_).run(static_cast<float*>(workspace));
+  const bool split = splitting_pays(p, full_sequences(p), threads_);
+  Schedule(*instruction_set_.kernels, b, split, threads_).run(static_cast<float*>(workspace));
   zero_padding(p, b.d_q, p.key_heads, p.key_dim);
   zero_padding(p, b.d_k, p.key_heads, p.key_dim);
   zero_padding(p, b.d_v, p.value_heads, p.value_dim);

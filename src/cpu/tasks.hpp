@@ -39,51 +39,66 @@ struct Grid {
   }
 };
 
-// When the last thread finishes, counted in value columns. A task's work on q and k costs about 20.
-inline int64_t finish_time(const Grid& grid, int threads) {
-  return ceil_div(grid.tasks(), threads) * (grid.bundle * grid.slab_columns + 20);
+// How many sequences as long as the longest the batch amounts to. It reads the packed offsets.
+inline int full_sequences(const ForwardProblem& p) {
+  if (!p.cu_seqlens.present()) return p.sequences;
+  int longest = 1;
+  for (int n = 0; n < p.sequences; ++n) longest = std::max(longest, span_of(p, n).length);
+  return std::max(1, (packed_offset(p, p.sequences) - packed_offset(p, 0)) / longest);
 }
 
-// The slabs that finish soonest.
-inline Grid slab_grid(int sequences, int heads, int value_dim, int threads, int bundle = 1) {
-  Grid best{sequences, heads / bundle, value_dim, round_up(value_dim, kColumnBlock), bundle};
-  for (Grid grid = best; grid.slab_columns > 0; grid.slab_columns -= kColumnBlock) {
-    if (finish_time(grid, threads) < finish_time(best, threads)) best = grid;
+// Takes a grid of whole heads, and gives it the slabs and bundles that finish soonest if it has
+// `full_rows` equal rows. Heads in a bundle share the work on q and k, and slabs each repeat it.
+inline Grid divided(const Grid& whole, int full_rows, int threads, int group = 1) {
+  constexpr int kKeyWork = 20;  // as a count of value columns
+  const auto time = [&](Grid grid) {
+    grid.rows = full_rows;
+    return ceil_div(grid.tasks(), threads) * (grid.bundle * grid.slab_columns + kKeyWork);
+  };
+  Grid best = whole;
+  for (int bundle = 1; bundle <= kMostHeads; ++bundle) {
+    if (group % bundle != 0) continue;
+    for (int slab = round_up(whole.value_dim, kColumnBlock); slab > 0; slab -= kColumnBlock) {
+      const Grid grid{whole.rows, whole.heads / bundle, whole.value_dim, slab, bundle};
+      if (time(grid) < time(best)) best = grid;
+    }
   }
   return best;
 }
 
-// A kernel and the tasks that it will run.
+inline Grid whole_heads(const ForwardProblem& p) {
+  return {p.sequences, p.value_heads, p.value_dim, p.value_dim};
+}
+
+// Enough for every thread that `whole` can occupy, however it is divided.
 template <class Problem>
-struct Phase {
-  const Kernel<Problem>& kernel;
-  const Problem& problem;
-  Grid grid;
-  int threads;
+size_t scratch_floats(const Kernel<Problem>& kernel, const Problem& problem, Grid whole,
+                      int threads) {
+  whole.slab_columns = kColumnBlock;
+  return whole.team_size(threads) * kernel.scratch_floats(problem);
+}
 
-  size_t scratch_floats() const { return grid.team_size(threads) * kernel.scratch_floats(problem); }
-
-  // `complete(task)` gives a task of the grid its tokens, and returns whether to run it.
-  template <class Complete>
-  void run(float* scratch, Complete complete) const {
-    const size_t floats_each = kernel.scratch_floats(problem);
-    const int64_t tasks = grid.tasks();
+// `complete(task)` gives a task of the grid its tokens, and returns whether to run it.
+template <class Problem, class Complete>
+void run_tasks(const Kernel<Problem>& kernel, const Problem& problem, const Grid& grid, int threads,
+               float* scratch, Complete complete) {
+  const size_t floats_each = kernel.scratch_floats(problem);
+  const int64_t tasks = grid.tasks();
 #pragma omp parallel num_threads(grid.team_size(threads))
-    {
-      const KernelFloatMode mode;
-      const auto run_task = [&](int64_t index) {
-        Task task = grid.task(index);
-        if (complete(task)) kernel.run(problem, task, scratch + omp_get_thread_num() * floats_each);
-      };
-      if (grid.deal_evenly) {
+  {
+    const KernelFloatMode mode;
+    const auto run_task = [&](int64_t index) {
+      Task task = grid.task(index);
+      if (complete(task)) kernel.run(problem, task, scratch + omp_get_thread_num() * floats_each);
+    };
+    if (grid.deal_evenly) {
 #pragma omp for schedule(static) nowait
-        for (int64_t index = 0; index < tasks; ++index) run_task(index);
-      } else {
+      for (int64_t index = 0; index < tasks; ++index) run_task(index);
+    } else {
 #pragma omp for schedule(dynamic) nowait
-        for (int64_t index = 0; index < tasks; ++index) run_task(index);
-      }
+      for (int64_t index = 0; index < tasks; ++index) run_task(index);
     }
   }
-};
+}
 
 }  // namespace gdn::cpu

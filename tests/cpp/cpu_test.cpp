@@ -1,8 +1,9 @@
 // What only the CPU back end faces: instruction sets, threads and the floating-point mode.
 #include <cfenv>
+#include <cmath>
 #include <limits>
 
-#include "arrays.hpp"
+#include "cases.hpp"
 #include "conformance.hpp"
 #include "random_case.hpp"
 #include "scoped_environment.hpp"
@@ -47,23 +48,117 @@ TEST_P(InstructionSet, StagesMatchTheOracle) {
   }
 }
 
-TEST_P(InstructionSet, BitsDoNotDependOnTheThreadCount) {
-  ForwardCall whole(ForwardCase(GDN_FLOAT32, {1, 150, 1, 2, 72, 200}), {});
-  StageCall states(Stage::kFwdH, StageCase(GDN_FLOAT32, {1, 150, 2, 72, 200}), {});
-  for (Call* call : std::initializer_list<Call*>{&whole, &states}) {
-    std::map<std::string, Array> on_one_thread;
-    for (const int threads : {1, 2, 3, 7, 16}) {
-      call->context.threads = threads;
-      call->provide_workspace();
-      call->run();
-      EXPECT_EQ(call->stray_write(), "");
-      for (auto& [name, tensor] : call->tensors) {
-        on_one_thread.try_emplace(name, tensor.read());
-        EXPECT_EQ(same_bits(name.c_str(), tensor.read(), on_one_thread[name]).failure, "")
-            << threads;
-        tensor.restore();
-      }
+TEST_P(InstructionSet, BackwardMatchesTheOracle) {
+  for (int seed = 100; seed < 125; ++seed) {
+    const BackwardCase c = random_backward_case(seed, kFloatTypes);
+    BackwardCall call(c, {});
+    call.run();
+    ASSERT_EQ(call.verify().failure, "") << c.summary();
+  }
+}
+
+TEST_P(InstructionSet, ServingMatchesTheOracle) {
+  for (int seed = 100; seed < 140; ++seed) {
+    const Operator op = seed % 4 == 0 ? Operator::kChunked : Operator::kRecurrent;
+    ServingCall call(random_serving_case(op, seed, kFloatTypes), {});
+    call.run();
+    ASSERT_EQ(call.verify().failure, "") << call.inputs.summary();
+  }
+}
+
+// Such states are used where they lie. 240 columns need a strip of every width.
+TEST_P(InstructionSet, DecodeOfWholeVectorsMatchesTheOracleAndAStridedState) {
+  for (const bool values_first : {false, true}) {
+    ServingCase c(Operator::kRecurrent, ForwardCase(GDN_FLOAT32, {2, 3, 1, 2, 48, 240}));
+    c.state_v_first = values_first;
+    ServingCall dense(c, {});
+    dense.run();
+    EXPECT_EQ(dense.verify().failure, "") << c.summary();
+    for (const Layout layout : kViews) {
+      c.formats.initial_state.layout = c.formats.final_state = layout;
+      ServingCall strided(c, {});
+      strided.run();
+      EXPECT_EQ(same_bits(strided.outputs(), dense.outputs()).failure, "") << c.summary();
     }
+  }
+}
+
+// With beta = 0, a column of ones becomes exp(gv).
+TEST_P(InstructionSet, ExponentialIsAccurateOverItsWholeRange) {
+  ServingCase c(Operator::kRecurrent, ForwardCase(GDN_FLOAT32, {1, 1, 1, 4, 1, 512}));
+  fill(c.beta, 0);
+  fill(c.g, 0);
+  fill(c.initial_state, 1);
+  c.gv = Random(2).uniform(c.v.shape, -87, 88);
+  c.gv.values[0] = -std::numeric_limits<double>::infinity();
+  c.gv.values[1] = -1e8;
+  ServingCall call(c, {});
+  call.run();
+  const Array state = call.outputs().final_state;
+  for (int64_t at = 0; at < state.size(); ++at) {
+    const double expected = std::exp(call.inputs.gv.values[at]);
+    ASSERT_NEAR(state.values[at], expected, 0x1p-22 * expected) << call.inputs.gv.values[at];
+  }
+}
+
+// With beta = 1 and k = 1, the state becomes v. Some values are ties, and some are subnormal.
+TEST_P(InstructionSet, Float16StatesAreRoundedToNearestEven) {
+  ServingCase c(Operator::kRecurrent, ForwardCase(GDN_FLOAT32, {1, 1, 1, 4, 1, 509}));
+  c.use_pool(1, {0});
+  c.formats.initial_state.dtype = GDN_FLOAT16;
+  fill(c.initial_state, 0);
+  fill(c.beta, 1);
+  fill(c.k, 1);
+  Random random(2);
+  for (double& v : c.v.values) v = std::ldexp(random.between(-8191, 8191), random.between(-37, 2));
+  ServingCall call(c, {});
+  call.run();
+  round_to(GDN_FLOAT16, c.v);
+  EXPECT_EQ(call.outputs().final_state.values, c.v.values);
+}
+
+void expect_the_same_bits_on_any_threads(Call& call) {
+  std::map<std::string, Array> on_one_thread;
+  for (const int threads : {1, 2, 3, 7, 16}) {
+    call.context.threads = threads;
+    call.provide_workspace();
+    call.run();
+    EXPECT_EQ(call.stray_write(), "");
+    for (auto& [name, tensor] : call.tensors) {
+      if (!tensor.is_output) continue;
+      const Array got = tensor.read();
+      on_one_thread.try_emplace(name, got);
+      EXPECT_EQ(same_bits(name.c_str(), got, on_one_thread[name]).failure, "") << threads;
+    }
+    call.clear_outputs();
+  }
+}
+
+// Thread counts change the slabs of columns, and which heads of a group share a task.
+TEST_P(InstructionSet, BitsDoNotDependOnTheThreadCount) {
+  ForwardCall whole(ForwardCase(GDN_FLOAT32, {1, 70, 1, 4, 72, 200}), {});
+  expect_the_same_bits_on_any_threads(whole);
+  StageCall states(Stage::kFwdH, StageCase(GDN_FLOAT32, {1, 150, 2, 72, 200}), {});
+  expect_the_same_bits_on_any_threads(states);
+  for (const bool values_first : {false, true}) {
+    ServingCase c(Operator::kRecurrent, ForwardCase(GDN_FLOAT32, {1, 3, 1, 2, 48, 240}));
+    c.state_v_first = values_first;
+    c.gv = Random(2).uniform(c.v.shape, -0.1, 0);
+    ServingCall decode(c, {});
+    expect_the_same_bits_on_any_threads(decode);
+  }
+}
+
+// One thread walks back over cuts 512 tokens apart. More take segments of several lengths as tasks.
+TEST_P(InstructionSet, GradientsDoNotDependOnTheThreadCount) {
+  ForwardCase ragged(GDN_FLOAT32, {1, 1200, 2, 4, 20, 40, {3, 40, 40, 1130, 1195}});
+  ragged.tiled_heads = true;
+  const ForwardCase batch(GDN_FLOAT32, {2, 530, 1, 2, 20, 40});
+  for (const ForwardCase& c : {with_every_fused_option(ragged), with_mixed_decays(batch)}) {
+    BackwardCall call(BackwardCase(c), {});
+    expect_the_same_bits_on_any_threads(call);
+    call.run();
+    EXPECT_EQ(call.verify().failure, "") << c.summary();
   }
 }
 
@@ -75,23 +170,33 @@ TEST(Cpu, UnknownInstructionSetIsAnError) {
 }
 
 TEST(Cpu, WorkspaceDoesNotGrowWithTokens) {
+  for (const Operator op : {Operator::kChunked, Operator::kRecurrent}) {
+    const auto bytes = [op](int tokens) {
+      const ServingCase c(op, ForwardCase(GDN_FLOAT32, {1, tokens, 1, 2, 16, 16}));
+      return ServingCall(c, {}).plan().workspace_bytes;
+    };
+    EXPECT_EQ(bytes(1), bytes(10000));
+  }
+}
+
+TEST(Cpu, BackwardWorkspaceGrowsByAStateEvery512Tokens) {
   const auto bytes = [](int tokens) {
-    return ForwardCall(ForwardCase(GDN_FLOAT32, {1, tokens, 1, 2, 16, 16}), {})
-        .plan()
-        .workspace_bytes;
+    BackwardCall call(BackwardCase(GDN_FLOAT32, {1, tokens, 1, 1, 32, 32}), {});
+    call.context.threads = 1;
+    return call.plan().workspace_bytes;
   };
-  EXPECT_EQ(bytes(1), bytes(10000));
+  EXPECT_EQ(bytes(11 * 512) - bytes(512), sizeof(float) * 10 * 32 * 32);
 }
 
 // exp(-95) is a float32 denormal, and arithmetic on those is slow.
 TEST(Cpu, DecayedStateIsFlushedToZero) {
-  ForwardCase c(GDN_FLOAT32, {.tokens = 95});
-  fill(c.beta, 0);
-  fill(c.g, -1);
+  ForwardCase c = decay_only_case(GDN_FLOAT32, 95, -1);
   fill(c.initial_state, 1);
-  ForwardCall call(c, {});
-  call.run();
-  EXPECT_EQ(same_bits("S", call["final_state"].read(), Array(c.initial_state.shape)).failure, "");
+  for (const Operator op : {Operator::kChunked, Operator::kRecurrent}) {
+    ServingCall call(ServingCase(op, c), {});
+    call.run();
+    EXPECT_EQ(same_bits("S", call.outputs().final_state, Array(c.initial_state.shape)).failure, "");
+  }
 }
 
 // Out of line and volatile, so that the arithmetic happens here and now.

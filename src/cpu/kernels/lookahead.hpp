@@ -22,8 +22,9 @@ class Lookahead {
           static_cast<char*>(slice.data) + (slice.origin + row * slice.row_stride) * bytes;
       // Together, so that the walks of the page table overlap.
       prefetch(first);
-      const int64_t length = slice.columns * bytes + reinterpret_cast<uintptr_t>(first) % kLine;
-      for (int64_t at = 0; at < length && count < kCapacity; at += kPieceLines * kLine) {
+      const int64_t length =
+          slice.columns * bytes + reinterpret_cast<uintptr_t>(first) % kCacheLine;
+      for (int64_t at = 0; at < length && count < kCapacity; at += kPieceLines * kCacheLine) {
         pieces_[count++] = first + at;
       }
     }
@@ -33,12 +34,10 @@ class Lookahead {
   void step() {
     if (next_ == count_) return;
     const char* piece = pieces_[next_++];
-    for (int line = 0; line < kPieceLines; ++line) prefetch(piece + line * kLine);
+    for (int line = 0; line < kPieceLines; ++line) prefetch(piece + line * kCacheLine);
   }
 
  private:
-  static constexpr int kLine = 64;
-
   // Wider vectors take fewer steps over a chunk, so each has more to fetch.
   static constexpr int kPieceLines = kLanes == 16 ? 4 : 1;
   static constexpr int kCapacity = 2048 / kPieceLines;

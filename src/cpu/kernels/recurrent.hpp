@@ -21,13 +21,10 @@ class Recurrent {
         keys_(round_up(p_.key_dim, kTileStep)),
         values_(round_up(p_.value_dim, kTileStep)),
         tree_tokens_(smaller(r.parent_columns, p_.tokens)),
-        values_first_(
-            has_adjacent_keys(p_.initial_state.present() ? p_.initial_state : p_.final_state)),
-        token_{arena.take_floats(keys_),           arena.take_floats(keys_),
-               arena.take_floats(keys_),           arena.take_floats(keys_),
-               arena.take_floats(values_),         arena.take_floats(values_),
-               arena.take_floats(values_),         arena.take_floats(values_),
-               arena.take_floats(kLanes * values_)},
+
+        token_{arena.take_floats(keys_),   arena.take_floats(keys_),   arena.take_floats(keys_),
+               arena.take_floats(keys_),   arena.take_floats(values_), arena.take_floats(values_),
+               arena.take_floats(values_), arena.take_floats(values_)},
         states_(arena.take_floats(tree_tokens_ > 0
                                       ? (tree_tokens_ + size_t{1}) * keys_ * kColumnBlock
                                       : keys_ * values_)) {}
@@ -57,10 +54,6 @@ class Recurrent {
   }
 
  private:
-  static bool has_adjacent_keys(const View<4>& state) {
-    return state.stride[2] == 1 && state.stride[3] != 1;
-  }
-
   static Tile row(float* data, int count) { return {data, 1, round_up(count, kTileStep), 0}; }
 
   static bool is_tile(const Slice& slice) {
@@ -77,14 +70,15 @@ class Recurrent {
     if (to.data != nullptr && !(is_tile(to) && as_tile(to).data == state.data)) store(state, to);
   }
 
-  Slice oriented(const Slice& state) const { return values_first_ ? state.transposed() : state; }
+  Slice oriented(const Slice& state) const { return r_.state_v_first ? state.transposed() : state; }
 
   // A tree keeps the initial state, then the one after each token that may be a parent. Its tasks
   // have one block of columns, so that these stay small.
   Tile scratch_state(const Task& task, int index) const {
     float* data = states_ + size_t{1} * index * keys_ * kColumnBlock;
     const int columns = round_up(task.columns, kTileStep);
-    return values_first_ ? Tile{data, columns, keys_, keys_} : Tile{data, keys_, columns, columns};
+    return r_.state_v_first ? Tile{data, columns, keys_, keys_}
+                            : Tile{data, keys_, columns, columns};
   }
 
   // A tree takes a copy, since a checkpoint may replace the state that a later root starts from.
@@ -96,8 +90,8 @@ class Recurrent {
 
   template <bool kValueDecay>
   void step(Tile state, Tile next) const {
-    values_first_ ? step_values_first<kValueDecay>(token_, state, next)
-                  : step_keys_first<kValueDecay>(token_, state, next);
+    if (r_.state_v_first) return step_values_first<kValueDecay>(token_, state, next);
+    step_keys_first<kValueDecay>(token_, state, next);
   }
 
   static void fill(Tile tile, float value) {
@@ -155,7 +149,7 @@ class Recurrent {
   const ForwardProblem& p_;
   int keys_, values_;  // padded
   int tree_tokens_;    // whose parents are given
-  bool values_first_;  // the layout that steps work in
+
   Token token_;
   float* states_;
 };

@@ -3,16 +3,17 @@
 //
 //   u = beta (v - c (r k)^T S)        S' = r S c + k u^T        o = q^T S'
 //
-// S is read from memory once: its second reading finds it in cache.
-//
-// Both layouts give the same bits. A sum over keys is kLanes partial sums, each of every kLanes-th
-// key, which are then added in halves. They are the lanes of one vector where keys are adjacent in
-// memory, and separate vectors where values are.
+// S is read from memory once: its second reading finds it in cache. Each layout sums over keys in
+// the order that suits it, so the two differ in the last bits.
 #pragma once
 
 #include "cpu/kernels/tile.hpp"
 
 namespace gdn::cpu::GDN_ISA {
+
+// A served state is rarely in cache, and steps jump about too much for the processor's prefetcher.
+inline constexpr int kRowsAhead = 16;
+constexpr bool starts_line(int vector) { return vector * sizeof(Vector) % kCacheLine == 0; }
 
 // Rows in scratch memory, padded with zeros.
 struct Token {
@@ -24,7 +25,6 @@ struct Token {
   float* beta;
   float* value_decay;  // c; read only where a step's kValueDecay is set
   float* o;
-  float* partial_sums;  // kLanes rows
 };
 
 template <bool kValueDecay>
@@ -34,7 +34,8 @@ void find_update(const Token& token, int at, Vector read) {
   vector_at(token.v + at) = vector_at(token.beta + at) * error;
 }
 
-// The compiler may fuse either product of a b + c d with the sum. This leaves it only the other.
+// The compiler may fuse either product of a b + c d with the sum. This rules one out, so that
+// strips of every width round alike.
 [[gnu::always_inline]] inline Vector rounded(Vector product) {
 #ifdef __x86_64__
   asm("" : "+v"(product));
@@ -48,8 +49,7 @@ void find_update(const Token& token, int at, Vector read) {
 template <bool kValueDecay>
 void step_values_first(Token token, Tile state, Tile next) {
   constexpr int kRows = 4;  // share each load of k and q
-  // Rows read side by side within a page defeat the processor's own prefetcher.
-  constexpr int kAhead = 16;
+
   for (int first = 0; first < state.rows; first += kLanes) {
     Vector partial[kLanes];
     for (int row = 0; row < kLanes; row += kRows) {
@@ -59,7 +59,7 @@ void step_values_first(Token token, Tile state, Tile next) {
         for (int n = 0; n < kRows; ++n) {
           sums[n] += key * vector_at(state[first + row + n] + at);
 
-          prefetch(next[first + row + n + kAhead] + at);
+          prefetch(next[first + row + n + kRowsAhead] + at);
         }
       }
       for (int n = 0; n < kRows; ++n) partial[row + n] = sums[n];
@@ -83,7 +83,7 @@ void step_values_first(Token token, Tile state, Tile next) {
           s = rounded(s) + k * u[n];
           vector_at(next[first + row + n] + at) = s;
           sums[n] += q * s;
-          prefetch(state[first + row + n + 2 * kAhead] + at);
+          prefetch(state[first + row + n + 2 * kRowsAhead] + at);
         }
       }
       for (int n = 0; n < kRows; ++n) partial[row + n] = sums[n];
@@ -92,71 +92,46 @@ void step_values_first(Token token, Tile state, Tile next) {
   }
 }
 
-// Calls visit<Rows>(key) to cover all keys, nearly in address order. A visit takes `Rows` keys that
-// are kLanes apart, and so belong to one partial sum.
-template <int Rows = 4, class Visit>
-[[gnu::always_inline]] inline void for_each_key_group(int keys, Visit visit, int first = 0) {
-  for (; first + Rows * kLanes <= keys; first += Rows * kLanes) {
-    for (int key = first; key < first + kLanes; ++key) visit.template operator()<Rows>(key);
+// A strip of columns of a state [key, value].
+template <bool kValueDecay, int kVectors>
+void step_strip(Token token, Tile state, Tile next, int first) {
+  Vector sums[kVectors] = {};
+  for (int key = 0; key < state.rows; ++key) {
+    for (int n = 0; n < kVectors; ++n) {
+      sums[n] += token.decayed_key[key] * vector_at(state[key] + first + n * kLanes);
+      if (starts_line(n)) prefetch(state[key + kRowsAhead] + first + n * kLanes);
+    }
   }
-  if constexpr (Rows * kLanes > kTileStep) for_each_key_group<Rows / 2>(keys, visit, first);
+  for (int n = 0; n < kVectors; ++n) {
+    find_update<kValueDecay>(token, first + n * kLanes, sums[n]);
+    sums[n] = Vector{};
+  }
+
+  for (int key = 0; key < state.rows; ++key) {
+    const float k = token.k[key];
+    const float q = token.q[key];
+    const float key_decay = token.key_decay[key];
+    for (int n = 0; n < kVectors; ++n) {
+      const int at = first + n * kLanes;
+      Vector s = key_decay * vector_at(state[key] + at);
+      if constexpr (kValueDecay) s *= vector_at(token.value_decay + at);
+      s = rounded(s) + k * vector_at(token.v + at);
+      vector_at(next[key] + at) = s;
+      if (starts_line(n)) prefetch(next[key + kRowsAhead] + at);
+      sums[n] += q * s;
+    }
+  }
+  for (int n = 0; n < kVectors; ++n) vector_at(token.o + first + n * kLanes) = sums[n];
 }
 
-// Returns the sum of one vector of columns, and leaves zeros.
-inline Vector take_sum(Tile partial, int at) {
-  Vector terms[kLanes];
-#pragma GCC unroll 16
-  for (int part = 0; part < kLanes; ++part) {
-    terms[part] = vector_at(partial[part] + at);
-    vector_at(partial[part] + at) = Vector{};
+// For a state [key, value], in strips as wide as the registers allow. `next` may be `state`.
+template <bool kValueDecay, int kVectors = 8>
+void step_keys_first(Token token, Tile state, Tile next, int first = 0) {
+  for (; first + kVectors * kLanes <= state.columns; first += kVectors * kLanes) {
+    step_strip<kValueDecay, kVectors>(token, state, next, first);
   }
-  return sum_vectors(terms);
-}
-
-// For a state [key, value]. `next` may be `state`.
-template <bool kValueDecay>
-void step_keys_first(Token token, Tile state, Tile next) {
-  const Tile partial{token.partial_sums, kLanes, state.columns, state.columns};
-  fill_zero(partial);
-  for_each_key_group(state.rows, [&]<int kRows>(int key) {
-    float decayed_key[kRows];
-    for (int n = 0; n < kRows; ++n) decayed_key[n] = token.decayed_key[key + n * kLanes];
-    float* sums = partial[key % kLanes];
-    for (int at = 0; at < state.columns; at += kLanes) {
-      Vector sum = vector_at(sums + at);
-      for (int n = 0; n < kRows; ++n)
-        sum += decayed_key[n] * vector_at(state[key + n * kLanes] + at);
-      vector_at(sums + at) = sum;
-    }
-  });
-  for (int at = 0; at < state.columns; at += kLanes)
-    find_update<kValueDecay>(token, at, take_sum(partial, at));
-
-  for_each_key_group(state.rows, [&]<int kRows>(int key) {
-    float k[kRows], q[kRows], key_decay[kRows];
-    for (int n = 0; n < kRows; ++n) {
-      k[n] = token.k[key + n * kLanes];
-      q[n] = token.q[key + n * kLanes];
-      key_decay[n] = token.key_decay[key + n * kLanes];
-    }
-    float* sums = partial[key % kLanes];
-    for (int at = 0; at < state.columns; at += kLanes) {
-      const Vector u = vector_at(token.v + at);
-      Vector sum = vector_at(sums + at);
-      Vector s[kRows];
-      for (int n = 0; n < kRows; ++n) {
-        s[n] = key_decay[n] * vector_at(state[key + n * kLanes] + at);
-        if constexpr (kValueDecay) s[n] *= vector_at(token.value_decay + at);
-        s[n] = rounded(s[n]) + k[n] * u;
-        sum += q[n] * s[n];
-      }
-      // After every load, which would wait for an earlier store a multiple of 4 KiB away.
-      for (int n = 0; n < kRows; ++n) vector_at(next[key + n * kLanes] + at) = s[n];
-      vector_at(sums + at) = sum;
-    }
-  });
-  for (int at = 0; at < state.columns; at += kLanes)
-    vector_at(token.o + at) = take_sum(partial, at);
+  if constexpr (kVectors * kLanes > kTileStep)
+    step_keys_first<kValueDecay, kVectors / 2>(token, state, next, first);
 }
 
 }  // namespace gdn::cpu::GDN_ISA

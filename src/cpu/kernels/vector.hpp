@@ -20,6 +20,8 @@ using Vector [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias, gnu::al
 inline Vector& vector_at(float* address) { return *reinterpret_cast<Vector*>(address); }
 inline Vector vector_at(const float* address) { return *reinterpret_cast<const Vector*>(address); }
 
+inline constexpr int kCacheLine = 64;
+
 // Into the L2 cache. The address need not be valid.
 inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
@@ -62,16 +64,7 @@ template <int Run = kLanes / 2>
   if constexpr (Run > 1) transpose_square<Run / 2>(rows);
 }
 
-// The sum of kLanes vectors, which it overwrites: each half is added to the one before it.
-template <int Half = kLanes / 2>
-[[gnu::always_inline]] inline Vector sum_vectors(Vector* terms) {
-#pragma GCC unroll 8
-  for (int i = 0; i < Half; ++i) terms[i] += terms[i + Half];
-  if constexpr (Half > 1) return sum_vectors<Half / 2>(terms);
-  return terms[0];
-}
-
-// Lane i is the sum of the lanes of rows[i], added in the order of sum_vectors. Overwrites them.
+// Lane i is the sum of the lanes of rows[i]. It overwrites the rows.
 template <int Half = kLanes / 2>
 [[gnu::always_inline]] inline Vector sum_each(Vector* rows) {
 #pragma GCC unroll 8
