@@ -1,6 +1,7 @@
 # make run    build the gdn program and run its benchmark; needs a C++ compiler and CMake
 # make test   install the test tools, build once, and run the C++ and Python tests
 # make lint   clang-format, clang-tidy, ruff and mypy
+# make test-aarch64   cross-compile for 64-bit Arm, and run the conformance suite under qemu-user
 #
 # CUDA is built if nvcc is found. CMAKE_ARGS reaches CMake: make test CMAKE_ARGS=-DGDN_CUDA=OFF
 
@@ -14,8 +15,10 @@ APT_INSTALL = $(SUDO) apt-get update -q && $(SUDO) apt-get install -qy --no-inst
 CONFIGURE = cmake -S . -B "$(BUILD)" -DCMAKE_BUILD_TYPE=Release -DGDN_BUILD_TOOLS=ON $(CMAKE_ARGS)
 VENV_PYTHON = $(abspath $(VENV))/bin/python
 C_FAMILY = $(shell find include src python tools tests examples -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+ARM = $(abspath $(BUILD))-aarch64
+CONFIGURE_ARM = cmake --toolchain "$(CURDIR)/cmake/aarch64-linux-gnu.cmake" -DCMAKE_BUILD_TYPE=Release
 
-.PHONY: run test lint configure-all googletest
+.PHONY: run test test-aarch64 lint configure-all googletest
 # The targets share one build folder.
 .NOTPARALLEL:
 
@@ -28,6 +31,12 @@ test: configure-all
 	cmake --build "$(BUILD)" --parallel $(JOBS)
 	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
 	PYTHONPATH="$(abspath $(BUILD))/python" "$(VENV_PYTHON)" -m pytest
+
+test-aarch64: $(ARM)/googletest/.installed
+	$(CONFIGURE_ARM) -S . -B "$(ARM)" -DGDN_CUDA=OFF -DGDN_BUILD_TESTS=ON \
+		-DCMAKE_PREFIX_PATH="$(ARM)/googletest" $(CMAKE_ARGS)
+	cmake --build "$(ARM)" --parallel $(JOBS) --target gdn_tests
+	ctest --test-dir "$(ARM)" --verbose --no-tests=error --timeout 7200 -R '^conformance$$'
 
 lint: configure-all
 	clang-format --dry-run --Werror $(C_FAMILY)
@@ -49,4 +58,11 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"
 	"$(VENV_PYTHON)" -m pip install --quiet 'pip>=25.1'
 	"$(VENV_PYTHON)" -m pip install --quiet --group dev
+	touch "$@"
+
+$(ARM)/googletest/.installed:
+	@command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64 && test -d /usr/src/googletest \
+		|| { $(APT_INSTALL) g++-aarch64-linux-gnu googletest qemu-user; }
+	$(CONFIGURE_ARM) -S /usr/src/googletest -B "$(@D)/build" -DCMAKE_INSTALL_PREFIX="$(@D)"
+	cmake --build "$(@D)/build" --parallel $(JOBS) --target install
 	touch "$@"
