@@ -26,8 +26,8 @@ class Backend {
   void run(const Problem& problem, void* workspace) const;
 
   // The backward pass also keeps a state for every few hundred tokens.
-  size_t workspace_bytes(const BackwardProblem& problem) const;
-  void run(const BackwardProblem& problem, void* workspace) const;
+  size_t workspace_bytes(const BackwardProblem& b) const;
+  void run(const BackwardProblem& b, void* workspace) const;
 
  private:
   const InstructionSet& instruction_set_;

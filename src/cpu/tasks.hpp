@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/float_mode.hpp"
 #include "cpu/kernel_table.hpp"
@@ -22,7 +23,7 @@ struct Grid {
 
   int slabs() const { return value_dim == 0 ? 1 : ceil_div(value_dim, slab_columns); }
   int64_t tasks() const { return int64_t{rows} * heads * slabs(); }
-  int team_size(int threads) const {
+  int workers(int threads) const {
     return static_cast<int>(std::clamp<int64_t>(tasks(), 1, threads));
   }
 
@@ -75,7 +76,7 @@ template <class Problem>
 size_t scratch_floats(const Kernel<Problem>& kernel, const Problem& problem, Grid whole,
                       int threads) {
   whole.slab_columns = kColumnBlock;
-  return whole.team_size(threads) * kernel.scratch_floats(problem);
+  return whole.workers(threads) * kernel.scratch_floats(problem);
 }
 
 // `complete(task)` gives a task of the grid its tokens, and returns whether to run it.
@@ -84,19 +85,23 @@ void run_tasks(const Kernel<Problem>& kernel, const Problem& problem, const Grid
                float* scratch, Complete complete) {
   const size_t floats_each = kernel.scratch_floats(problem);
   const int64_t tasks = grid.tasks();
-#pragma omp parallel num_threads(grid.team_size(threads))
+  std::atomic<int64_t> taken = 0;
+  // Spare threads join too: libgomp ends those that a team leaves out, and the next must start
+  // more.
+#pragma omp parallel num_threads(threads) if (tasks > 1)
   {
     const KernelFloatMode mode;
+    const int thread = omp_get_thread_num();
+    const int workers = grid.workers(omp_get_num_threads());
     const auto run_task = [&](int64_t index) {
       Task task = grid.task(index);
-      if (complete(task)) kernel.run(problem, task, scratch + omp_get_thread_num() * floats_each);
+      if (complete(task)) kernel.run(problem, task, scratch + thread * floats_each);
     };
-    if (grid.deal_evenly) {
-#pragma omp for schedule(static) nowait
-      for (int64_t index = 0; index < tasks; ++index) run_task(index);
-    } else {
-#pragma omp for schedule(dynamic) nowait
-      for (int64_t index = 0; index < tasks; ++index) run_task(index);
+    if (thread < workers && grid.deal_evenly) {
+      const int64_t end = tasks * (thread + 1) / workers;
+      for (int64_t index = tasks * thread / workers; index < end; ++index) run_task(index);
+    } else if (thread < workers) {
+      for (int64_t index = taken++; index < tasks; index = taken++) run_task(index);
     }
   }
 }

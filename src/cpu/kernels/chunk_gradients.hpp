@@ -135,7 +135,7 @@ class ChunkGradients {
   Tile pairs_;                                // [dv; do] u^T
   Tile rows_;                                 // the reads or the writes, a row for each token
   Tile mix_;                                  // [H + H^T, F^T; F, 0]
-  Vector beta_sums_[kTokens];
+  alignas(64) Vector beta_sums_[kTokens];
   float state_sum_;
 };
 

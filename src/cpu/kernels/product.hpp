@@ -38,25 +38,21 @@ struct Product {
 
   [[gnu::noinline]] void run() const {
     const Product local = *this;  // a vector store might alias *this
-    for (int column = 0; column < local.c.columns; column += kPanel) {
-      if (kPanel == kTileStep || column + kPanel <= local.c.columns) {
-        local.run_panel<kPanel / kLanes>(column);
-      } else {
-        local.run_panel<kTileStep / kLanes>(column);
-      }
-    }
+    int column = 0;
+    for (; column + kPanel <= local.c.columns; column += kPanel)
+      local.run_panel<kPanel / kLanes>(column);
+    if (kPanel > kTileStep && column < local.c.columns) local.run_panel<kTileStep / kLanes>(column);
   }
 
   template <int kVectors>
   [[gnu::always_inline]] void run_panel(int column) const {
     constexpr int kRest = kTileStep % kBlockRows;
-    for (int row = 0; row < c.rows; row += kBlockRows) {
-      if (kRest > 0 && row % kTileStep == kTileStep - kRest) {
-        if constexpr (kRest > 0) run_block<kRest, kVectors>(row, column);
-        row -= kBlockRows - kRest;
-      } else {
+    for (int band = 0; band < c.rows; band += kTileStep) {
+      const int rest = band + kTileStep - kRest;
+#pragma GCC unroll 1
+      for (int row = band; row < rest; row += kBlockRows)
         run_block<kBlockRows, kVectors>(row, column);
-      }
+      if constexpr (kRest > 0) run_block<kRest, kVectors>(rest, column);
     }
   }
 

@@ -21,7 +21,6 @@ class Recurrent {
         keys_(round_up(p_.key_dim, kTileStep)),
         values_(round_up(p_.value_dim, kTileStep)),
         tree_tokens_(smaller(r.parent_columns, p_.tokens)),
-
         token_{arena.take_floats(keys_),   arena.take_floats(keys_),   arena.take_floats(keys_),
                arena.take_floats(keys_),   arena.take_floats(values_), arena.take_floats(values_),
                arena.take_floats(values_), arena.take_floats(values_)},
@@ -149,7 +148,6 @@ class Recurrent {
   const ForwardProblem& p_;
   int keys_, values_;  // padded
   int tree_tokens_;    // whose parents are given
-
   Token token_;
   float* states_;
 };

@@ -51,7 +51,7 @@ void step_values_first(Token token, Tile state, Tile next) {
   constexpr int kRows = 4;  // share each load of k and q
 
   for (int first = 0; first < state.rows; first += kLanes) {
-    Vector partial[kLanes];
+    alignas(64) Vector partial[kLanes];
     for (int row = 0; row < kLanes; row += kRows) {
       Vector sums[kRows] = {};
       for (int at = 0; at < state.columns; at += kLanes) {
