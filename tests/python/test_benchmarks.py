@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import batches
+import cpu
 import decode
 import float64_stages
 import gpu_clock
@@ -87,6 +88,14 @@ def test_decode_and_verify_rows(pool_dtype):
 def test_head_size_and_length_rows():
     assert options.head_size(SMALL, "cpu").label == "K/V 32/48, 2/4 heads, ragged"
     assert options.length(SMALL, "cpu").cell("gated_delta").startswith("4.0 (29.6 ns a token, ")
+
+
+def test_cpu_tables(monkeypatch):
+    monkeypatch.setattr(cpu, "microseconds", lambda call: (call(), 4.0)[1])
+    x = cpu.arguments(20, 1, 2)
+    doubled = {"ours": cpu.ours, "doubled": lambda x: lambda: [2 * y for y in cpu.ours(x)()]}
+    assert cpu.compare(doubled, x) == {"ours": "4", "doubled": "4 (1.0x, 1e+00)"}
+    assert [y.shape for y in cpu.training_step(cpu.ours, x)()] == [y.shape for y in x.values()]
 
 
 def test_table_json_and_chart(tmp_path, capsys):
