@@ -1,27 +1,35 @@
-"""Two ways to get an empty, contiguous tensor of four axes on the device of another."""
+"""Two ways to allocate outputs on the device of a tensor.
+
+Each returns a function of (shape, its contiguous strides, dtype) that gives an empty tensor.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Empty = Callable[[Tensor, int, int, int, int, torch.dtype], Tensor]
+Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+Allocator = Callable[[Tensor], Empty]
 
-_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_inductor: Any = torch._C._dynamo.guards
+_empty_on_cpu: Empty = _inductor._empty_strided_cpu
+_empty_on_current_gpu: Empty = _inductor._empty_strided_cuda
 
 
-def traceable_empty(like: Tensor, a: int, b: int, c: int, d: int, dtype: torch.dtype) -> Tensor:
-    return like.new_empty(a, b, c, d, dtype=dtype)
+def traceable_allocator(like: Tensor) -> Empty:
+    return lambda shape, _, dtype: like.new_empty(shape, dtype=dtype)
 
 
-def quick_empty(like: Tensor, a: int, b: int, c: int, d: int, dtype: torch.dtype) -> Tensor:
+def quick_allocator(like: Tensor) -> Empty:
     """For real tensors only.
 
-    Inductor's allocation function skips the argument parser and the dispatcher, which cost more
-    than the allocation does. It serves only the current CUDA device.
+    The functions that Inductor's code allocates with skip the argument parser and the dispatcher,
+    which take half of torch.empty's time.
     """
-    if 0 <= like.get_device() == torch._C._cuda_getDevice():
-        strides = ((b or 1) * c * d, c * d, d, 1)
-        tensor: Tensor = _empty_strided_cuda((a, b, c, d), strides, dtype)
-        return tensor
-    return like.new_empty(a, b, c, d, dtype=dtype)
+    device = like.get_device()
+    if device < 0:
+        return _empty_on_cpu
+    if device == torch._C._cuda_getDevice():
+        return _empty_on_current_gpu
+    return traceable_allocator(like)

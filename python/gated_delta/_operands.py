@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._allocation import Empty
+from ._allocation import Allocator
 from ._arguments import INTEGERS, Input
 from ._operation import Outputs
 
@@ -52,22 +52,26 @@ def sequence_count(batch: int, cu_seqlens: Tensor | None) -> int:
     return batch if cu_seqlens is None else max(cu_seqlens.numel() - 1, 0)
 
 
-def new_o(v: Tensor, dtype: torch.dtype, empty: Empty) -> Tensor:
+def allocate_results(
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    allocator: Allocator,
+    o_like: int = 0,
+    o: Tensor | None = None,
+    final_state: Tensor | None = None,
+) -> Outputs:
+    """The results that are not given: o in the dtype of `tensors[o_like]`, and a float32 state for
+    each sequence if the last option asks for one."""
+    needs_state = final_state is None and options[-1]
+    if o is not None and not needs_state:
+        return o, final_state
+    v = tensors[2]
+    empty = allocator(v)
     B, T, HV, V = v.shape
-    return empty(v, B, T, HV, V, dtype)
-
-
-def new_states(tensors: Sequence[Any], options: Sequence[Any], empty: Empty) -> Tensor:
-    """An empty float32 state for each sequence."""
-    q, v = tensors[0], tensors[2]
-    B, _, HV, V = v.shape
-    N, K = sequence_count(B, tensors[_CU_SEQLENS]), q.shape[3]
-    if options[_STATE_V_FIRST]:
-        return empty(v, N, HV, V, K, torch.float32)
-    return empty(v, N, HV, K, V, torch.float32)
-
-
-def allocate_results(tensors: Sequence[Any], options: Sequence[Any], empty: Empty) -> Outputs:
-    """The chunked operator's o, and its final state if the last option asks for one."""
-    o = new_o(tensors[2], tensors[0].dtype, empty)
-    return o, new_states(tensors, options, empty) if options[-1] else None
+    if o is None:
+        o = empty((B, T, HV, V), (T * HV * V, HV * V, V, 1), tensors[o_like].dtype)
+    if needs_state:
+        N, K = sequence_count(B, tensors[_CU_SEQLENS]), tensors[0].shape[3]
+        shape = (N, HV, V, K) if options[_STATE_V_FIRST] else (N, HV, K, V)
+        final_state = empty(shape, (HV * K * V, K * V, shape[3], 1), torch.float32)
+    return o, final_state

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from ._allocation import Empty, quick_empty, traceable_empty
+from ._allocation import Allocator, quick_allocator, traceable_allocator
 from ._arguments import Input, check_backend, check_inputs, needs_gradient, refuse_gradients
 from ._native import binding
 
@@ -78,9 +78,9 @@ def _unwrap_single(outputs: Outputs) -> Any:
 class Operation:
     """One function of the binding, registered as `torch.ops.gated_delta.<name>`.
 
-    The op takes the inputs, the options and the back end's name. `allocate(inputs, options, empty)`
-    returns the empty, contiguous outputs, and so is also the op's fake rule. A name that starts
-    with an underscore is private to the package.
+    The op takes the inputs, the options and the back end's name. `allocate`, a function of the
+    inputs, the options and an allocator, returns the empty, contiguous outputs, and so is also the
+    op's fake rule. A name that starts with an underscore is private to the package.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Operation:
         inputs: Sequence[Input],
         options: Sequence[str] = (),
         returns: str,
-        allocate: Callable[[Sequence[Any], Sequence[Any], Empty], Outputs],
+        allocate: Callable[[Sequence[Any], Sequence[Any], Allocator], Outputs],
         differentiable: type[torch.autograd.Function] | None = None,
     ) -> None:
         """`differentiable` takes the op's arguments, and stands in for it under autograd."""
@@ -135,7 +135,7 @@ class Operation:
     def _run(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
         # The binding could allocate outputs as it does the workspace, but returning them through
         # DLPack is slower, and leaves storage that PyTorch cannot resize.
-        outputs = self._allocate(tensors, options, quick_empty)
+        outputs = self._allocate(tensors, options, quick_allocator)
         self._launch(backend, tensors, outputs, options)
         return outputs
 
@@ -164,7 +164,7 @@ class Operation:
 
     def _fake_kernel(self, *arguments: Any) -> Any:
         tensors, options, _ = self._split(arguments)
-        return _unwrap_single(self._allocate(tensors, options, traceable_empty))
+        return _unwrap_single(self._allocate(tensors, options, traceable_allocator))
 
     def _under_autograd(self, differentiable: Any, *arguments: Any) -> Any:
         if any(map(needs_gradient, arguments[: len(self._inputs)])):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._C import _increment_version
 
-from ._allocation import Empty, quick_empty, traceable_empty
+from ._allocation import Allocator, quick_allocator, traceable_allocator
 from ._arguments import INTEGERS, Input, refuse_gradients, to_integer
-from ._operands import POSITION, new_o, new_states
+from ._operands import POSITION, allocate_results
 from ._operation import Operation, Outputs, without_derivative
 
 _SLOTS = (
@@ -28,12 +28,36 @@ _INITIAL_STATE = POSITION["initial_state"]
 _READ_SLOTS = -len(_SLOTS + _DESTINATIONS)
 
 
+def written_pool(
+    initial_state: Tensor | None, write_slots: Tensor | None, checkpoint_slots: Tensor | None
+) -> Tensor | None:
+    """The default of final_state."""
+    if write_slots is None and checkpoint_slots is None:
+        return None
+    if initial_state is None:
+        name = "checkpoint_slots" if write_slots is None else "write_slots"
+        raise ValueError(f"{name}: needs a pool, as initial_state or as final_state")
+    return initial_state
+
+
+def slot_options(
+    checkpoint_slots: Tensor | None, checkpoint_interval: int, padding_slot: int | None
+) -> tuple[int, int | None]:
+    """The interval and the padding slot, as the op takes them."""
+    return (
+        0 if checkpoint_slots is None else to_integer("checkpoint_interval", checkpoint_interval),
+        None if padding_slot is None else to_integer("padding_slot", padding_slot),
+    )
+
+
 class PooledOperation(Operation):
     """An operator whose tensors end with the slots, then `out` and `final_state`.
 
+    The options of `call` end with `slot_options` and output_final_state.
+
     The op returns nothing: results that the caller gave no place for are allocated before it. So it
-    has no use for output_final_state, the last option of `call`, and takes in_place there instead.
-    That says to start from final_state, which a compiler could not be told by passing it twice.
+    takes in_place where `call` has output_final_state. That says to start from final_state, which a
+    compiler could not be told by passing it twice.
     """
 
     def __init__(
@@ -56,53 +80,18 @@ class PooledOperation(Operation):
             allocate=self._destinations,
         )
 
-    def run(
-        self,
-        tensors: Sequence[Any],
-        slots: Sequence[Any],
-        out: Tensor | None,
-        final_state: Tensor | None,
-        options: Sequence[Any],
-        checkpoint_interval: int,
-        padding_slot: int | None,
-        output_final_state: bool,
-        backend: str,
-    ) -> tuple[Tensor, Tensor | None]:
-        """What the public function returns for these arguments."""
-        read_slots, write_slots, _, checkpoint_slots, _ = slots
-        writes_slots = write_slots is not None or checkpoint_slots is not None
-        if writes_slots and final_state is None:
-            final_state = tensors[_INITIAL_STATE]
-            if final_state is None:
-                name = "checkpoint_slots" if write_slots is None else "write_slots"
-                raise ValueError(f"{name}: needs a pool, as initial_state or as final_state")
-        interval, padding = 0, None
-        if checkpoint_slots is not None:
-            interval = to_integer("checkpoint_interval", checkpoint_interval)
-        if (writes_slots or read_slots is not None) and padding_slot is not None:
-            padding = to_integer("padding_slot", padding_slot)
-        o, final_state = self.call(
-            (*tensors, *slots, out, final_state),
-            (*options, interval, padding, bool(output_final_state)),
-            backend,
-        )
-        return o, final_state if output_final_state else None
-
     def _destinations(
-        self, tensors: Sequence[Any], options: Sequence[Any], empty: Empty
+        self, tensors: Sequence[Any], options: Sequence[Any], allocator: Allocator
     ) -> Outputs:
-        o, final_state = tensors[-2], tensors[-1]
-        if o is None:
-            o = new_o(tensors[2], tensors[self._o_like].dtype, empty)
-        if final_state is None and options[-1]:
-            final_state = new_states(tensors, options, empty)
-            if tensors[_READ_SLOTS] is not None:
-                final_state.zero_()  # A skipped sequence writes no state.
-        return o, final_state
+        given = tensors[-1]
+        outputs = allocate_results(tensors, options, allocator, self._o_like, tensors[-2], given)
+        if tensors[_READ_SLOTS] is not None and outputs[1] is not given:
+            outputs[1].zero_()  # A skipped sequence writes no state.
+        return outputs
 
     def _dispatch(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
         def run(*given: Any) -> Outputs:
-            outputs = self._destinations(given, options, traceable_empty)
+            outputs = self._destinations(given, options, traceable_allocator)
             inputs = list(given[:-2])
             in_place = given[-1] is not None and given[-1] is inputs[_INITIAL_STATE]
             if in_place:
@@ -116,14 +105,15 @@ class PooledOperation(Operation):
         return run(*tensors)
 
     def _run(self, tensors: Sequence[Any], options: Sequence[Any], backend: str) -> Outputs:
-        outputs = self._destinations(tensors, options, quick_empty)
+        outputs = self._destinations(tensors, options, quick_allocator)
         try:
             ran = self._launch(backend, tensors[:-2], outputs, options)
         except ValueError as error:
             raise ValueError(re.sub("^o:", "out:", str(error))) from None  # C's name for it
-        for given in tensors[-2:]:
-            if given is not None and ran:
-                _increment_version((given,))
+        if ran and tensors[-2] is not None:
+            _increment_version(outputs[:1])
+        if ran and tensors[-1] is not None:
+            _increment_version(outputs[1:])
         return outputs
 
     def _kernel(self, *arguments: Any) -> None:

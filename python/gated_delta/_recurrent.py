@@ -7,7 +7,7 @@ from torch import Tensor
 from ._arguments import INTEGERS, Input, to_scale
 from ._operands import INPUTS, OPTIONS, check_activations
 from ._other_keywords import apply_other_keywords
-from ._pools import PooledOperation
+from ._pools import PooledOperation, slot_options, written_pool
 
 _BETA = Input("beta", "B, T, HV | B, T, HV, V", optional=True)
 
@@ -81,21 +81,27 @@ def fused_recurrent_gated_delta_rule(
     check_activations(g, A_log, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     if not use_gate_in_kernel:
         A_log = dt_bias = None
-    return _recurrent.run(
-        (q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, gk, gv, parents),
-        (read_slots, write_slots, has_initial_state, checkpoint_slots, num_accepted_tokens),
-        out,
-        final_state,
-        (
-            None if scale is None else to_scale(scale),
-            bool(use_qk_l2norm_in_kernel),
-            bool(use_beta_sigmoid_in_kernel),
-            bool(allow_neg_eigval),
-            bool(state_v_first),
-            bool(tiled_heads),
-        ),
-        checkpoint_interval,
-        padding_slot,
-        output_final_state,
-        backend,
+    interval, padding = 0, None
+    if read_slots is not None or write_slots is not None or checkpoint_slots is not None:
+        interval, padding = slot_options(checkpoint_slots, checkpoint_interval, padding_slot)
+        if final_state is None:
+            final_state = written_pool(initial_state, write_slots, checkpoint_slots)
+
+    tensors = (
+        q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, gk, gv, parents,
+        read_slots, write_slots, has_initial_state, checkpoint_slots, num_accepted_tokens,
+        out, final_state,
+    )  # fmt: skip
+    options = (
+        None if scale is None else to_scale(scale),
+        bool(use_qk_l2norm_in_kernel),
+        bool(use_beta_sigmoid_in_kernel),
+        bool(allow_neg_eigval),
+        bool(state_v_first),
+        bool(tiled_heads),
+        interval,
+        padding,
+        bool(output_final_state),
     )
+    o, final_state = _recurrent.call(tensors, options, backend)
+    return o, final_state if output_final_state else None

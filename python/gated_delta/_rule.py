@@ -14,7 +14,7 @@ from ._operands import (
 )
 from ._operation import Operation
 from ._other_keywords import apply_other_keywords
-from ._pools import PooledOperation
+from ._pools import PooledOperation, slot_options, written_pool
 from ._training import DifferentiableRule
 
 _rule = Operation(
@@ -143,19 +143,24 @@ def chunk_gated_delta_rule(
         bool(tiled_heads),
         bool(batch_invariant),
     )
+    if (
+        read_slots is None
+        and write_slots is None
+        and has_initial_state is None
+        and checkpoint_slots is None
+        and out is None
+        and final_state is None
+    ):
+        o, final_state = _rule.call(tensors, (*options, bool(output_final_state)), backend)
+        return o, final_state
+
+    if final_state is None:
+        final_state = written_pool(initial_state, write_slots, checkpoint_slots)
     slots = (read_slots, write_slots, has_initial_state, checkpoint_slots, None)
-    for each in (*slots, out, final_state):
-        if each is not None:
-            return _pooled.run(
-                tensors,
-                slots,
-                out,
-                final_state,
-                options,
-                checkpoint_interval,
-                padding_slot,
-                output_final_state,
-                backend,
-            )
-    o, final_state = _rule.call(tensors, (*options, bool(output_final_state)), backend)
-    return o, final_state
+    interval, padding = slot_options(checkpoint_slots, checkpoint_interval, padding_slot)
+    o, final_state = _pooled.call(
+        (*tensors, *slots, out, final_state),
+        (*options, interval, padding, bool(output_final_state)),
+        backend,
+    )
+    return o, final_state if output_final_state else None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._allocation import Empty
+from ._allocation import Allocator
 from ._arguments import Input
 from ._operands import (
     CHUNK_OPTIONS,
@@ -45,13 +45,15 @@ def saved_bytes(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> i
     return segments * HV * planes * rows * columns * torch.bfloat16.itemsize
 
 
-def _allocate_forward(tensors: Sequence[Any], options: Sequence[Any], empty: Empty) -> Outputs:
+def _allocate_forward(
+    tensors: Sequence[Any], options: Sequence[Any], allocator: Allocator
+) -> Outputs:
     q, k, v = tensors[:3]
     saved = q.new_empty(saved_bytes(q, k, v, tensors[POSITION["cu_seqlens"]]), dtype=torch.uint8)
-    return *allocate_results(tensors, options, empty), saved
+    return *allocate_results(tensors, options, allocator), saved
 
 
-def _allocate_gradients(tensors: Sequence[Any], options: Sequence[Any], _: Empty) -> Outputs:
+def _allocate_gradients(tensors: Sequence[Any], options: Sequence[Any], _: Allocator) -> Outputs:
     wanted = (True,) * len(_ALWAYS) + tuple(options[len(CHUNK_OPTIONS) :])
     inputs = (tensors[POSITION[name]] for name in _ALWAYS + _OPTIONAL)
     return tuple(x.new_empty(x.shape) if w else None for x, w in zip(inputs, wanted, strict=True))

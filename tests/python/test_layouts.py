@@ -39,4 +39,4 @@ def test_strided_inputs_are_not_copied():
     x = {name: every_other_element(tensor) for name, tensor in make_inputs("cpu").items()}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run(**x)
-    assert {event.name for event in profile.events()} == {"aten::new_empty", "aten::empty"}
+    assert {event.name for event in profile.events()} == {"aten::empty"}  # the workspace
