@@ -192,10 +192,14 @@ TEST_P(LongBackward, GrowthFromLongKeysCancelsTheDecay) {
   for (const gdn_dtype dtype : main_dtypes()) check(with_tolerance(growth_case(dtype, 2048), 0.04));
 }
 
+// It is huge only in the rows that no key touches. In the others the keys would erase it within a
+// chunk, leaving gradients far smaller than the rounding of the operands that they come from.
 TEST_P(LongBackward, HugeFinalStateGradientOutlastsModerateDecay) {
   BackwardCase c(two_heads(2048));
   flatten_keys(c);
-  multiply(c.d_final_state, 1e6);
+  for (int64_t at = 0; at < c.d_final_state.size(); ++at) {
+    if (at / 128 % 128 >= kFlatKeyAxes) c.d_final_state.values[at] *= 1e6;
+  }
   multiply(c.g, 0.1);
   check(c);
 }

@@ -29,9 +29,13 @@ inline ForwardCase with_mixed_decays(ForwardCase c) {
   return c;
 }
 
-// Keys within the first eight axes, so that nothing ever overwrites the rest of the state.
+inline constexpr int kFlatKeyAxes = 8;
+
+// Keys within the first few axes, so that nothing ever overwrites the rest of the state.
 inline void flatten_keys(ForwardCase& c) {
-  for (int64_t at = 0; at < c.k.size(); ++at) c.k.values[at] *= at % c.k.shape[3] < 8 ? 1 : 0;
+  for (int64_t at = 0; at < c.k.size(); ++at) {
+    if (at % c.k.shape[3] >= kFlatKeyAxes) c.k.values[at] = 0;
+  }
   c.k = unit_rows(c.k);
 }
 

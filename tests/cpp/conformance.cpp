@@ -17,11 +17,14 @@ bool hopper_must_take_qkv(const ForwardCase& given) {
          given.v.shape[3] % 8 == 0;
 }
 
-// Whether rows are contiguous, aligned to 16 bytes and made of whole 16-byte pieces.
+// Whether rows are contiguous, aligned to 16 bytes and made of whole 16-byte pieces, and no stride
+// is negative.
 bool has_whole_rows(const gdn_tensor* tensor) {
   if (tensor == nullptr) return true;
   const int64_t per_piece = 16 / bytes_of(tensor->dtype);
-  const auto is_whole = [=](int64_t elements) { return elements % per_piece == 0; };
+  const auto is_whole = [=](int64_t elements) {
+    return elements >= 0 && elements % per_piece == 0;
+  };
   return tensor->strides[3] == 1 && is_whole(tensor->shape[3]) &&
          std::all_of(tensor->strides, tensor->strides + 3, is_whole) &&
          reinterpret_cast<uintptr_t>(tensor->data) % 16 == 0;
