@@ -5,6 +5,24 @@
 
 namespace gdn::cuda::portable {
 
+inline constexpr size_t kSharedMemoryLimit = 99 * 1024;  // of compute capabilities 8.6 and 8.9
+
+// After a run of strong gates, float32 sums are too coarse for float32 results.
+template <class P>
+using GateSum = std::conditional_t<P::kPlanes == 2, double, float>;
+
+// `address` is this lane's row for ldmatrix, in the first plane.
+template <class Operand, bool kTranspose>
+__device__ __forceinline__ Operand load_operand(uint32_t address, uint32_t plane_bytes) {
+  Operand operand;
+#pragma unroll
+  for (auto& plane : operand.plane) {
+    load_matrices<kTranspose>(plane, address);
+    address += plane_bytes;
+  }
+  return operand;
+}
+
 // Blocks are named by their first row and column.
 template <class P, int kRows, int kColumns>
 struct alignas(16) SharedTile {
@@ -48,13 +66,8 @@ struct alignas(16) SharedTile {
  private:
   template <class Operand, bool kTranspose>
   __device__ __forceinline__ Operand load(int row, int column, LanePlace place) const {
-    Operand operand;
-#pragma unroll
-    for (int p = 0; p < P::kPlanes; ++p) {
-      load_matrices<kTranspose>(operand.plane[p],
-                                shared_address(&plane[p][row + place.row][column + place.column]));
-    }
-    return operand;
+    return load_operand<Operand, kTranspose>(
+        shared_address(&plane[0][row + place.row][column + place.column]), sizeof(plane[0]));
   }
 };
 

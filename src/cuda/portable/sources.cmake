@@ -8,4 +8,8 @@ target_sources(gdn_cuda PRIVATE
   portable/forward_bfloat16.cu
   portable/forward_float16.cu
   portable/forward_split.cu
-  portable/recompute_w_u.cu)
+  portable/gate_sums.cu
+  portable/operand.cu
+  portable/recompute_w_u.cu
+  portable/reverse_scan.cu
+  portable/segment_gradients.cu)
