@@ -48,6 +48,7 @@ add_library(gated_delta SHARED
   src/api/entry_points.cpp
   src/core/layout.cpp
   src/core/tensor_checker.cpp
+  src/core/validate_layer.cpp
   src/core/validate_rule.cpp
   src/core/validate_slots.cpp
   src/core/validate_stages.cpp)
@@ -71,6 +72,7 @@ if(GDN_WITH_CUDA)
   find_package(CUDAToolkit REQUIRED)
   add_compile_definitions(GDN_WITH_CUDA)
   add_subdirectory(src/cuda)
+  include(src/cuda/portable/layer_sources.cmake)
   target_link_libraries(gated_delta PRIVATE gdn_cuda)
 endif()
 add_subdirectory(src/cpu)

@@ -25,6 +25,7 @@ enum {
   GDN_CHUNK_SIZE = 64,
   GDN_MAX_KEY_DIM = 256,
   GDN_MAX_VALUE_DIM = 512,
+  GDN_MAX_CONV_WIDTH = 8,
   GDN_MAX_RANK = 6,
   GDN_DEVICE_CPU = -1 /* gdn_tensor.device; 0 and up are CUDA devices */
 };
@@ -110,7 +111,7 @@ typedef struct gdn_state_slots {
   const gdn_tensor* checkpoint_slots;  /* [N, M]: for the state after m + 1 whole intervals */
   int64_t checkpoint_interval;         /* in tokens; a multiple of 64 in the chunked operator */
   const int64_t* padding_slot;         /* on the host; null for none */
-  /* Recurrent operator only. [N]: start from read_slots[n, num_accepted_tokens[n] - 1]. */
+  /* Not in the chunked operator. [N]: start from read_slots[n, num_accepted_tokens[n] - 1]. */
   const gdn_tensor* num_accepted_tokens;
 } gdn_state_slots;
 
@@ -209,6 +210,84 @@ GDN_API gdn_status gdn_fused_recurrent_gated_delta_rule(
 GDN_API gdn_status
 gdn_fused_recurrent_gated_delta_rule_plan(const gdn_fused_recurrent_gated_delta_rule_args* args,
                                           const gdn_context* context, gdn_plan* plan);
+
+/* The rest of the layer. Arithmetic is float32, and the same call always gives the same bits. */
+
+typedef int32_t gdn_activation;
+enum { GDN_ACTIVATION_NONE = 0, GDN_ACTIVATION_SILU = 1, GDN_ACTIVATION_SIGMOID = 2 };
+
+/* The causal convolution of each of D channels, within each sequence:
+ *
+ *   y[t] = activation(bias + sum over j of weight[j] x[t - (W - 1) + j])
+ *
+ * A state is the last L inputs, oldest first, where W - 1 <= L <= GDN_MAX_CONV_WIDTH. Both states
+ * have the same L. With slots they are pools [S, D, L], and any checkpoint_interval and
+ * num_accepted_tokens are allowed. */
+typedef struct gdn_causal_conv1d_args {
+  size_t struct_size;
+  const gdn_tensor* x;             /* [B, T, D] */
+  const gdn_tensor* weight;        /* [D, W] */
+  const gdn_tensor* bias;          /* [D]; optional */
+  const gdn_tensor* initial_state; /* [N, D, L]; null for zeros */
+  const gdn_tensor* cu_seqlens;    /* [N + 1], with B = 1; null for N = B */
+  const gdn_tensor* y;             /* out: [B, T, D], x's dtype; zero outside every sequence */
+  const gdn_tensor* final_state;   /* out: [N, D, L], any floating-point dtype; optional */
+  const gdn_state_slots* slots;
+  gdn_activation activation; /* none or SiLU */
+} gdn_causal_conv1d_args;
+
+GDN_API gdn_status gdn_causal_conv1d(const gdn_causal_conv1d_args* args,
+                                     const gdn_context* context);
+GDN_API gdn_status gdn_causal_conv1d_plan(const gdn_causal_conv1d_args* args,
+                                          const gdn_context* context, gdn_plan* plan);
+
+/* Each gradient has the shape and dtype of its input. */
+typedef struct gdn_causal_conv1d_backward_args {
+  size_t struct_size;
+  const gdn_causal_conv1d_args* forward; /* without slots; its outputs are ignored */
+  const gdn_tensor* d_y;
+  const gdn_tensor* d_final_state;   /* null for zeros */
+  const gdn_tensor* d_x;             /* out; zero outside every sequence */
+  const gdn_tensor* d_weight;        /* out; this and the rest are optional, and need their input */
+  const gdn_tensor* d_bias;          /* out */
+  const gdn_tensor* d_initial_state; /* out */
+} gdn_causal_conv1d_backward_args;
+
+GDN_API gdn_status gdn_causal_conv1d_backward(const gdn_causal_conv1d_backward_args* args,
+                                              const gdn_context* context);
+GDN_API gdn_status gdn_causal_conv1d_backward_plan(const gdn_causal_conv1d_backward_args* args,
+                                                   const gdn_context* context, gdn_plan* plan);
+
+/* Along the last axis:   y = x / sqrt(mean x^2 + epsilon) weight activation(z) */
+typedef struct gdn_gated_rms_norm_args {
+  size_t struct_size;
+  const gdn_tensor* x;       /* [B, T, H, V] */
+  const gdn_tensor* z;       /* [B, T, H, V]; null for no gate */
+  const gdn_tensor* weight;  /* [V]; null for ones */
+  const gdn_tensor* y;       /* out: [B, T, H, V], x's dtype */
+  const float* epsilon;      /* on the host; null for 1e-6 */
+  gdn_activation activation; /* SiLU or sigmoid with z, and none without */
+} gdn_gated_rms_norm_args;
+
+GDN_API gdn_status gdn_gated_rms_norm(const gdn_gated_rms_norm_args* args,
+                                      const gdn_context* context);
+GDN_API gdn_status gdn_gated_rms_norm_plan(const gdn_gated_rms_norm_args* args,
+                                           const gdn_context* context, gdn_plan* plan);
+
+/* Each gradient has the shape and dtype of its input. */
+typedef struct gdn_gated_rms_norm_backward_args {
+  size_t struct_size;
+  const gdn_gated_rms_norm_args* forward; /* its y is ignored */
+  const gdn_tensor* d_y;
+  const gdn_tensor* d_x;      /* out */
+  const gdn_tensor* d_z;      /* out; this and the next are optional, and need their input */
+  const gdn_tensor* d_weight; /* out */
+} gdn_gated_rms_norm_backward_args;
+
+GDN_API gdn_status gdn_gated_rms_norm_backward(const gdn_gated_rms_norm_backward_args* args,
+                                               const gdn_context* context);
+GDN_API gdn_status gdn_gated_rms_norm_backward_plan(const gdn_gated_rms_norm_backward_args* args,
+                                                    const gdn_context* context, gdn_plan* plan);
 
 /* The stages of the chunked algorithm, one chunk of 64 tokens at a time. After gdn_chunk_cumsum,
  * g is the gate summed within its chunk, and g_last is that of the chunk's last real token. */

@@ -175,13 +175,15 @@ struct Span {
 };
 
 // cu_seqlens[index], clamped so that no offset leads out of bounds. Call it where the offsets live.
-GDN_HOST_DEVICE inline int packed_offset(const ForwardProblem& p, int index) {
+template <class Problem>
+GDN_HOST_DEVICE int packed_offset(const Problem& p, int index) {
   const int64_t offset = integer_at(p.cu_seqlens, index);
   if (offset < 0) return 0;
   return offset > p.tokens ? p.tokens : static_cast<int>(offset);
 }
 
-GDN_HOST_DEVICE inline Span span_of(const ForwardProblem& p, int sequence) {
+template <class Problem>
+GDN_HOST_DEVICE Span span_of(const Problem& p, int sequence) {
   if (!p.cu_seqlens.present()) return {sequence, 0, p.tokens};
   const int begin = packed_offset(p, sequence);
   const int end = packed_offset(p, sequence + 1);

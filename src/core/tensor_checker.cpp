@@ -54,6 +54,14 @@ const int64_t* shape_of(const Argument& argument, int rank) {
   return tensor->shape;
 }
 
+bool TensorChecker::wants(const Argument& gradient, const Argument& input) {
+  if (gradient.tensor != nullptr && input.tensor == nullptr) {
+    reject(gradient.name, "got a tensor, expected null, since the forward call has no ",
+           input.name);
+  }
+  return gradient.tensor != nullptr;
+}
+
 void TensorChecker::check_shape(const Argument& argument, std::span<const int64_t> expected) {
   const int64_t* sizes = shape_of(argument, static_cast<int>(expected.size()));
   if (std::equal(expected.begin(), expected.end(), sizes)) return;

@@ -71,6 +71,12 @@ class TensorChecker {
     return admit<Rank>(argument, /*is_output=*/true);
   }
 
+  // An optional output that needs its input, and has that dtype.
+  template <int Rank>
+  View<Rank> gradient(const Argument& argument, const int64_t (&shape)[Rank], const Argument& of) {
+    return wants(argument, of) ? output(argument, shape, &of) : View<Rank>{};
+  }
+
   // An output of any floating-point dtype, which may be the very view of the input `updated`.
   template <int Rank>
   View<Rank> floating_output(const Argument& argument, const int64_t (&shape)[Rank],
@@ -81,6 +87,7 @@ class TensorChecker {
   }
 
   int device() const { return seen_[0].tensor->device; }
+  bool may_read_elements() const { return purpose_ == Purpose::kRun && device() == GDN_DEVICE_CPU; }
   bool has_output_elements() const { return has_output_elements_; }
 
  private:
@@ -93,6 +100,7 @@ class TensorChecker {
     ByteRange range;  // if it has memory
   };
 
+  static bool wants(const Argument& gradient, const Argument& input);
   static void check_shape(const Argument& argument, std::span<const int64_t> expected);
   static void check_floating(const Argument& argument);
   static void check_integer(const Argument& argument, const char* expected);

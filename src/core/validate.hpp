@@ -2,6 +2,7 @@
 // is wrong, and reads no tensor's elements but those of cu_seqlens on the CPU, for a run.
 #pragma once
 
+#include "core/layer_problem.hpp"
 #include "core/problem.hpp"
 #include "core/tensor_checker.hpp"
 #include "gated_delta/gated_delta.h"
@@ -21,6 +22,10 @@ Call<BackwardProblem> validate(const gdn_chunk_gated_delta_rule_backward_args& a
                                Purpose purpose);
 Call<RecurrentProblem> validate(const gdn_fused_recurrent_gated_delta_rule_args& args,
                                 Purpose purpose);
+Call<ConvProblem> validate(const gdn_causal_conv1d_args& args, Purpose purpose);
+Call<ConvBackwardProblem> validate(const gdn_causal_conv1d_backward_args& args, Purpose purpose);
+Call<NormProblem> validate(const gdn_gated_rms_norm_args& args, Purpose purpose);
+Call<NormBackwardProblem> validate(const gdn_gated_rms_norm_backward_args& args, Purpose purpose);
 Call<CumsumProblem> validate(const gdn_chunk_cumsum_args& args, Purpose purpose);
 Call<WyMatrixProblem> validate(const gdn_chunk_wy_matrix_args& args, Purpose purpose);
 Call<RecomputeWuProblem> validate(const gdn_recompute_w_u_args& args, Purpose purpose);

@@ -1,7 +1,6 @@
 // Validation of the chunked operator, its backward pass and the recurrent operator.
 #include <array>
 
-#include "core/layout.hpp"
 #include "core/saved_layout.hpp"
 #include "core/sized_struct.hpp"
 #include "core/sizes.hpp"
@@ -13,24 +12,6 @@ namespace {
 
 constexpr const char* kValues = "[B, T, HV, V]";
 constexpr const char* kGates = "[B, T, HV]";
-
-int count_sequences(const Argument& cu_seqlens, int batch) {
-  if (cu_seqlens.tensor == nullptr) return batch;
-  if (batch != 1) reject(cu_seqlens.name, "got B = ", batch, ", expected B = 1 with packed tokens");
-  return size_within(cu_seqlens, "N + 1", shape_of(cu_seqlens, 1)[0], 1, kMaxHeadUnits + 1) - 1;
-}
-
-void check_host_offsets(const ForwardProblem& p) {
-  int64_t previous = 0;
-  for (int index = 0; index <= p.sequences; ++index) {
-    const int64_t offset = integer_at(p.cu_seqlens, index);
-    if (offset < previous || offset > p.tokens) {
-      reject("cu_seqlens", "got ", offset, " at index ", index, ", expected ", previous, " to ",
-             p.tokens, ": offsets never decrease and lie within [0, T]");
-    }
-    previous = offset;
-  }
-}
 
 // What the three operations share. Args is the chunked or the recurrent operator's struct.
 template <class Args>
@@ -50,11 +31,7 @@ class RuleValidator {
 
   // Takes the sizes, the options, and the inputs other than beta and the state.
   RuleValidator(const Args& args, Purpose purpose, ForwardProblem& problem)
-      : args_(args),
-        check(purpose),
-        slots_(read_slots(args.slots)),
-        purpose_(purpose),
-        p_(problem) {
+      : args_(args), check(purpose), slots_(read_slots(args.slots)), p_(problem) {
     read_sizes();
     read_options();
     const int b = p_.batch, t = p_.tokens, h = p_.key_heads, hv = p_.value_heads;
@@ -76,10 +53,10 @@ class RuleValidator {
     p_.slots.initial_rows = p_.slots.final_rows = p_.sequences;
     if (args_.initial_state != nullptr || pooled || slots_.has_initial_state != nullptr) {
       const Argument state = state_argument("initial_state", args_.initial_state, pooled);
-      p_.slots.initial_rows = rows_of(state, pooled);
+      p_.slots.initial_rows = rows_of(state, 4, pooled, p_.sequences);
       p_.initial_state = key_first(check.input(state, state_shape(p_.slots.initial_rows).sizes));
     }
-    validate_slots(slots_, op, check, p_);
+    validate_slots(slots_, op, p_.sequences, p_.tokens, check, p_.slots);
   }
 
   // o, with the dtype of `like`, and final_state.
@@ -90,11 +67,8 @@ class RuleValidator {
     if (args_.final_state == nullptr && !pooled) return;
 
     const Argument state = state_argument("final_state", args_.final_state, pooled);
-    p_.slots.final_rows = rows_of(state, pooled);
-    p_.slots.in_place = is_in_place();
-    if (p_.slots.in_place && slots_.read_slots != nullptr && !pooled) {
-      reject("write_slots", "got null, expected a tensor [N], since final_state is the pool");
-    }
+    p_.slots.final_rows = rows_of(state, 4, pooled, p_.sequences);
+    p_.slots.in_place = is_in_place(args_.initial_state, *args_.final_state, slots_);
     const StateShape shape = state_shape(p_.slots.final_rows);
     const gdn_tensor* updated = p_.slots.in_place ? args_.initial_state : nullptr;
     p_.final_state = key_first(pooled || p_.slots.in_place
@@ -107,9 +81,10 @@ class RuleValidator {
     return key_first(
         check.optional_input(state_argument(name, tensor, false), state_shape(p_.sequences).sizes));
   }
-  View<4> state_output(const char* name, const gdn_tensor* tensor, const Argument& like) {
-    return key_first(
-        check.output(state_argument(name, tensor, false), state_shape(p_.sequences).sizes, &like));
+  View<4> state_gradient(const gdn_tensor* tensor) {
+    return key_first(check.gradient(state_argument("d_initial_state", tensor, false),
+                                    state_shape(p_.sequences).sizes,
+                                    state_argument("initial_state", args_.initial_state, false)));
   }
 
   // Returns the bytes that the call needs, which on the CPU are none.
@@ -124,13 +99,6 @@ class RuleValidator {
   // A pool or `saved` has elements even when the call has none to write.
   bool writes_o_or_state() const {
     return (p_.batch > 0 && p_.tokens > 0) || (p_.sequences > 0 && p_.final_state.present());
-  }
-
-  // Last, since only now is the call known to be sound enough to read from.
-  void check_offsets() const {
-    if (p_.cu_seqlens.present() && purpose_ == Purpose::kRun && check.device() == GDN_DEVICE_CPU) {
-      check_host_offsets(p_);
-    }
   }
 
  private:
@@ -171,21 +139,10 @@ class RuleValidator {
     p_.tiled_heads = args_.tiled_heads != 0;
   }
 
-  // In a plan, null data does not say whether two structs will name the same memory.
-  bool is_in_place() const {
-    const gdn_tensor* initial = args_.initial_state;
-    if (initial == nullptr || initial == args_.final_state) return initial != nullptr;
-    return initial->data != nullptr && same_view(*initial, *args_.final_state);
-  }
-
   Argument state_argument(const char* name, const gdn_tensor* tensor, bool pooled) const {
     constexpr std::array kAxes = {"[N, HV, K, V]", "[N, HV, V, K]", "[S, HV, K, V]",
                                   "[S, HV, V, K]"};
     return {name, tensor, kAxes[(pooled ? 2 : 0) + (args_.state_v_first != 0 ? 1 : 0)]};
-  }
-
-  int rows_of(const Argument& state, bool pooled) const {
-    return pooled ? size_within(state, "S", shape_of(state, 4)[0], 0, kMaxSlots) : p_.sequences;
   }
 
   StateShape state_shape(int rows) const {
@@ -203,18 +160,8 @@ class RuleValidator {
   }
 
   const gdn_state_slots slots_;
-  Purpose purpose_;
   ForwardProblem& p_;
 };
-
-// Whether an optional gradient is asked for.
-bool wants(const Argument& gradient, const Argument& input) {
-  if (gradient.tensor != nullptr && input.tensor == nullptr) {
-    reject(gradient.name, "got a tensor, expected null, since the forward call has no ",
-           input.name);
-  }
-  return gradient.tensor != nullptr;
-}
 
 }  // namespace
 
@@ -230,7 +177,7 @@ Call<ForwardProblem> validate(const gdn_chunk_gated_delta_rule_args& args, Purpo
            "got a tensor, expected null: a call with slots, or in place, has no backward pass");
   }
   const size_t saved_bytes = rule.read_saved(/*is_output=*/true);
-  rule.check_offsets();
+  check_host_offsets(p, rule.check);
   return {p, rule.check.device(), rule.writes_o_or_state(), saved_bytes};
 }
 
@@ -239,8 +186,7 @@ Call<BackwardProblem> validate(const gdn_chunk_gated_delta_rule_backward_args& a
   const auto forward = read_struct("forward", args.forward);
   BackwardProblem p;
   RuleValidator rule(forward, purpose, p.forward);
-  if (rule.has_slots())
-    reject("slots", "got slots, expected null: such a call has no backward pass");
+  refuse_slots_in_backward_pass(forward.slots);
   p.forward.batch_invariant = forward.batch_invariant != 0;
   rule.read_beta();
   rule.read_initial_state(Operator::kChunked);
@@ -258,18 +204,12 @@ Call<BackwardProblem> validate(const gdn_chunk_gated_delta_rule_backward_args& a
   p.d_v = check.output({"d_v", args.d_v, kValues}, values, &rule.v);
   p.d_beta = check.output({"d_beta", args.d_beta, kGates}, gates, &rule.beta);
 
-  const Argument d_g{"d_g", args.d_g, kGates};
-  const Argument d_a_log{"d_A_log", args.d_A_log, "[HV]"};
-  const Argument d_dt_bias{"d_dt_bias", args.d_dt_bias, "[HV]"};
-  const Argument d_state{"d_initial_state", args.d_initial_state, ""};
-  const Argument state{"initial_state", forward.initial_state, ""};
-  if (wants(d_g, rule.g)) p.d_g = check.output(d_g, gates, &rule.g);
-  if (wants(d_state, state))
-    p.d_initial_state = rule.state_output(d_state.name, d_state.tensor, state);
-  if (wants(d_a_log, rule.a_log)) p.d_a_log = check.output(d_a_log, {f.value_heads}, &rule.a_log);
-  if (wants(d_dt_bias, rule.dt_bias))
-    p.d_dt_bias = check.output(d_dt_bias, {f.value_heads}, &rule.dt_bias);
-  rule.check_offsets();
+  p.d_g = check.gradient({"d_g", args.d_g, kGates}, gates, rule.g);
+  p.d_initial_state = rule.state_gradient(args.d_initial_state);
+  p.d_a_log = check.gradient({"d_A_log", args.d_A_log, "[HV]"}, {f.value_heads}, rule.a_log);
+  p.d_dt_bias =
+      check.gradient({"d_dt_bias", args.d_dt_bias, "[HV]"}, {f.value_heads}, rule.dt_bias);
+  check_host_offsets(f, check);
   return {p, check.device(), check.has_output_elements()};
 }
 
@@ -298,7 +238,7 @@ Call<RecurrentProblem> validate(const gdn_fused_recurrent_gated_delta_rule_args&
   }
   rule.read_initial_state(Operator::kRecurrent);
   rule.read_outputs(rule.v);
-  rule.check_offsets();
+  check_host_offsets(f, check);
   return {p, check.device(), rule.writes_o_or_state()};
 }
 

@@ -2,36 +2,34 @@
 
 #include <algorithm>
 
+#include "core/layout.hpp"
 #include "core/sized_struct.hpp"
 #include "core/sizes.hpp"
 
 namespace gdn {
 namespace {
 
-void validate_reads(const gdn_state_slots& given, Operator op, TensorChecker& check,
-                    ForwardProblem& p) {
-  const int n = p.sequences;
+void validate_reads(const gdn_state_slots& given, Operator op, int n, TensorChecker& check,
+                    StateSlots& slots) {
   if (given.has_initial_state != nullptr) {
-    p.slots.has_initial_state =
-        check.flags({"has_initial_state", given.has_initial_state, "[N]"}, n);
+    slots.has_initial_state = check.flags({"has_initial_state", given.has_initial_state, "[N]"}, n);
   }
   if (given.num_accepted_tokens != nullptr) {
     if (op != Operator::kRecurrent) {
-      reject("num_accepted_tokens", "got a tensor, expected null outside the recurrent operator");
+      reject("num_accepted_tokens", "got a tensor, expected null in the chunked operator");
     }
     const Argument read{"read_slots", given.read_slots, "[N, M] beside num_accepted_tokens"};
-    p.slots.read_columns = columns_of(read);
-    p.slots.read = check.indices(read, {n, p.slots.read_columns});
-    p.slots.accepted =
-        check.indices({"num_accepted_tokens", given.num_accepted_tokens, "[N]"}, {n});
+    slots.read_columns = columns_of(read);
+    slots.read = check.indices(read, {n, slots.read_columns});
+    slots.accepted = check.indices({"num_accepted_tokens", given.num_accepted_tokens, "[N]"}, {n});
   } else if (given.read_slots != nullptr) {
     const View<1> column = check.indices({"read_slots", given.read_slots, "[N]"}, {n});
-    p.slots.read = {column.data, column.dtype, {column.stride[0], 1}};
+    slots.read = {column.data, column.dtype, {column.stride[0], 1}};
   }
 }
 
-void validate_checkpoints(const gdn_state_slots& given, Operator op, TensorChecker& check,
-                          ForwardProblem& p) {
+void validate_checkpoints(const gdn_state_slots& given, Operator op, int sequences, int tokens,
+                          TensorChecker& check, StateSlots& slots) {
   const int64_t interval = given.checkpoint_interval;
   if (given.checkpoint_slots == nullptr) {
     if (interval == 0) return;
@@ -46,9 +44,9 @@ void validate_checkpoints(const gdn_state_slots& given, Operator op, TensorCheck
   }
   const Argument checkpoints{"checkpoint_slots", given.checkpoint_slots, "[N, M]"};
   const int columns = columns_of(checkpoints);
-  p.slots.checkpoints = check.indices(checkpoints, {p.sequences, columns});
-  p.slots.checkpoint_interval = static_cast<int>(interval);
-  p.slots.checkpoint_columns = std::min(columns, p.tokens / p.slots.checkpoint_interval);
+  slots.checkpoints = check.indices(checkpoints, {sequences, columns});
+  slots.checkpoint_interval = static_cast<int>(interval);
+  slots.checkpoint_columns = std::min(columns, tokens / slots.checkpoint_interval);
 }
 
 }  // namespace
@@ -62,15 +60,37 @@ bool has_any_tensor(const gdn_state_slots& slots) {
          slots.has_initial_state != nullptr || slots.num_accepted_tokens != nullptr;
 }
 
-void validate_slots(const gdn_state_slots& given, Operator op, TensorChecker& check,
-                    ForwardProblem& p) {
-  validate_reads(given, op, check, p);
-  validate_checkpoints(given, op, check, p);
+void refuse_slots_in_backward_pass(const gdn_state_slots* given) {
+  if (!has_any_tensor(read_slots(given))) return;
+  reject("slots", "got slots, expected null: such a call has no backward pass");
+}
+
+int rows_of(const Argument& state, int rank, bool pooled, int sequences) {
+  const int64_t rows = shape_of(state, rank)[0];
+  return pooled ? size_within(state, "S", rows, 0, kMaxSlots) : sequences;
+}
+
+bool is_in_place(const gdn_tensor* initial_state, const gdn_tensor& final_state,
+                 const gdn_state_slots& slots) {
+  // In a plan, null data does not say whether two structs will name the same memory.
+  const bool in_place = initial_state == &final_state ||
+                        (initial_state != nullptr && initial_state->data != nullptr &&
+                         same_view(*initial_state, final_state));
+  if (in_place && slots.read_slots != nullptr && !writes_to_pool(slots)) {
+    reject("write_slots", "got null, expected a tensor [N], since final_state is the pool");
+  }
+  return in_place;
+}
+
+void validate_slots(const gdn_state_slots& given, Operator op, int sequences, int tokens,
+                    TensorChecker& check, StateSlots& slots) {
+  validate_reads(given, op, sequences, check, slots);
+  validate_checkpoints(given, op, sequences, tokens, check, slots);
   if (given.write_slots != nullptr) {
-    p.slots.write = check.indices({"write_slots", given.write_slots, "[N]"}, {p.sequences});
+    slots.write = check.indices({"write_slots", given.write_slots, "[N]"}, {sequences});
   }
   if (const int64_t* padding = given.padding_slot) {
-    p.slots.padding = *padding < 0 || *padding > kMaxSlots ? kNoSlot : static_cast<int>(*padding);
+    slots.padding = *padding < 0 || *padding > kMaxSlots ? kNoSlot : static_cast<int>(*padding);
   }
 }
 

@@ -7,6 +7,7 @@
 
 namespace gdn {
 
+// The convolution takes what the recurrent operator does.
 enum class Operator { kChunked, kRecurrent };
 
 // The caller's slots in this library's layout; all zero for null.
@@ -18,8 +19,16 @@ inline bool writes_to_pool(const gdn_state_slots& slots) {
   return slots.write_slots != nullptr || slots.checkpoint_slots != nullptr;
 }
 
-// Fills what p.slots takes from the struct, for a problem whose sizes are set.
-void validate_slots(const gdn_state_slots& given, Operator op, TensorChecker& check,
-                    ForwardProblem& p);
+void refuse_slots_in_backward_pass(const gdn_state_slots* given);
+
+// The length of a state's first axis.
+int rows_of(const Argument& state, int rank, bool pooled, int sequences);
+
+bool is_in_place(const gdn_tensor* initial_state, const gdn_tensor& final_state,
+                 const gdn_state_slots& slots);
+
+// Fills what `slots` takes from the struct.
+void validate_slots(const gdn_state_slots& given, Operator op, int sequences, int tokens,
+                    TensorChecker& check, StateSlots& slots);
 
 }  // namespace gdn

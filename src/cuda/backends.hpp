@@ -6,6 +6,7 @@
 
 #include <cstddef>
 
+#include "core/layer_problem.hpp"
 #include "core/problem.hpp"
 
 namespace gdn::cuda {
@@ -23,13 +24,19 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
-// Every operation, on compute capability 8.0 and later. Only the backward pass needs a workspace.
+// Every operation, on compute capability 8.0 and later. Only backward passes need a workspace.
 namespace portable {
 const char* declines(int device);
 void run(const ForwardProblem& problem, const Launch& launch);
 size_t workspace_bytes(const BackwardProblem& problem);
 void run(const BackwardProblem& problem, const Launch& launch);
 void run(const RecurrentProblem& problem, const Launch& launch);
+void run(const ConvProblem& problem, const Launch& launch);
+size_t workspace_bytes(const ConvBackwardProblem& problem);
+void run(const ConvBackwardProblem& problem, const Launch& launch);
+void run(const NormProblem& problem, const Launch& launch);
+size_t workspace_bytes(const NormBackwardProblem& problem);
+void run(const NormBackwardProblem& problem, const Launch& launch);
 void run(const CumsumProblem& problem, const Launch& launch);
 void run(const WyMatrixProblem& problem, const Launch& launch);
 void run(const RecomputeWuProblem& problem, const Launch& launch);

@@ -38,7 +38,9 @@ bool hopper_must_accept(const ForwardCall& call) {
 
 bool hopper_must_accept(const BackwardCall& call) {
   const auto& args = call.args;
-  return hopper_must_take_qkv(call.forward.inputs) &&
+  const ForwardCase& c = call.forward.inputs;
+  const int64_t units_of_a_key_head = c.v.shape[2] / c.q.shape[2] * ((c.v.shape[3] + 127) / 128);
+  return hopper_must_take_qkv(c) && units_of_a_key_head <= 16 &&
          (args.d_o == nullptr || args.d_o->dtype == args.forward->q->dtype) &&
          std::ranges::all_of(std::array{args.d_q, args.d_k, args.d_v, args.d_initial_state},
                              has_whole_rows);

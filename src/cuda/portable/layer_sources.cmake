@@ -1,0 +1,2 @@
+target_sources(gdn_cuda PRIVATE
+  ${CMAKE_CURRENT_LIST_DIR}/conv.cu)
