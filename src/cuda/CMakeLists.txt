@@ -9,9 +9,12 @@ set(gdn_cuda_flags
 add_library(gdn_hopper OBJECT
   hopper/backward.cu
   hopper/forward.cu
+  hopper/gradients.cu
   hopper/plan.cu
   hopper/recurrence_bfloat16.cu
   hopper/recurrence_float16.cu
+  hopper/recurrence_reverse_bfloat16.cu
+  hopper/recurrence_reverse_float16.cu
   hopper/tensor_maps.cu)
 set_target_properties(gdn_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # Another nvcc release may allocate registers differently, which must not fail a user's build.

@@ -115,6 +115,14 @@ __device__ __forceinline__ AlongRows<float> diagonal_of(const Block& block) {
           __shfl_sync(kAllLanes, row % 2 == 0 ? block.x[6] : block.x[7], holder)};
 }
 
+// The sums of whole rows, from each lane's part of them.
+__device__ __forceinline__ AlongRows<float> over_quad(AlongRows<float> parts) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    parts.at[i % 2] += __shfl_xor_sync(kAllLanes, parts.at[i % 2], 1 + i / 2);
+  return parts;
+}
+
 template <class Element>
 __device__ __forceinline__ uint32_t pack(float first, float second) {
   if constexpr (std::is_same_v<Element, __half>) {

@@ -48,7 +48,7 @@ class GateReader {
       const int before = reinterpret_cast<uintptr_t>(element) % sizeof(piece);
       copy_async(shared_address(&piece), element - before, before + size_of(dtype));
     };
-    if (token >= length_) return;
+    if (token < 0 || token >= length_) return;
     if (p.g.present()) copy(g, g_at(p, token), p.g.dtype);
     copy(beta, beta_at(p, token), p.beta.dtype);
   }
@@ -93,11 +93,14 @@ class GateReader {
   uint32_t bias_;
 };
 
-// What L2 normalisation multiplies rows by, from their squared lengths. A zero row stays zero
+// What L2 normalisation multiplies a row by, from its squared length. A zero row stays zero
 // whatever its factor, and gets 0 because the true 1000 could overflow a float16 operand.
+__device__ __forceinline__ float norm_factor(float square) {
+  return square == 0 ? 0 : rsqrtf(square + kNormEpsilon);
+}
+
 __device__ __forceinline__ AlongRows<float> norm_factors(const AlongRows<float>& squares) {
-  const auto factor = [](float square) { return square == 0 ? 0 : rsqrtf(square + kNormEpsilon); };
-  return {factor(squares.at[0]), factor(squares.at[1])};
+  return {norm_factor(squares.at[0]), norm_factor(squares.at[1])};
 }
 
 }  // namespace gdn::cuda

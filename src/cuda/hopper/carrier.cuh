@@ -9,10 +9,11 @@
 
 namespace gdn::cuda::hopper {
 
-template <class P, int kKeyBlocks>
+template <class P, int kKeyBlocks, Pass kPass>
 class Carrier {
  public:
-  __device__ __forceinline__ Carrier(Stage* stages, int warp) : stages_(stages), warp_(warp) {
+  __device__ __forceinline__ Carrier(const RecurrenceParams& params, Stage* stages, int warp)
+      : params_(params), stages_(stages), warp_(warp) {
     state_.clear();
   }
 
@@ -23,26 +24,32 @@ class Carrier {
     add_to_diagonal(1.0F);
   }
 
-  // Leaves the state in the stage, and takes the one that is there if it is `incoming`.
-  __device__ __forceinline__ void exchange_states(bool keys_inner, bool incoming) {
+  // Leaves the state in the stage and takes the one that is there, as far as the task wants either.
+  __device__ __forceinline__ void exchange_states(const Task& task) {
     Stage& stage = stages_[cursor_.index()];
-    stage.loaded.wait(cursor_.parity());
-    stage.t_ready.wait(cursor_.parity());  // a state that TMA cannot read is gathered by then
-    if (keys_inner) {
-      swap_with<true>(stage.state());
+    wait_for_whole_step(stage);
+    const bool loads = task.loads_state();
+    const bool keeps = task.start == Task::kHeld;
+    const DType dtype = loads ? params_.incoming_dtype : params_.problem.final_state.dtype;
+    const auto choose = [&](const Block& held, const Block& taken) {
+      return make_block([&](int e) { return keeps ? held.x[e] : taken.x[e]; });
+    };
+    if (params_.keys_inner) {
+      stage.state().swap<true>(state_.z, state_.unscale(), warp_, dtype, choose);
     } else {
-      swap_with<false>(stage.state());
+      stage.state().swap<false>(state_.z, state_.unscale(), warp_, dtype, choose);
     }
-    state_.shift = 0;
-    if (!incoming) state_.clear();
+    if (!keeps) state_.shift = 0;
+    if (!keeps && !loads) state_.clear();
     publish_to_async_units();
-    leave_without_products(stage);
+    leave(stage);
   }
 
   // Z = decay Z + Z M + N. Both factors of the product are brought to float16's range first.
   __device__ __forceinline__ void fold() {
     Stage& stage = stages_[cursor_.index()];
-    stage.loaded.wait(cursor_.parity());
+    wait_for_whole_step(stage);
+    const Summary& summary = stage.summary();
     const Summary::Scales& scales = stage.scales;
     const float row_scale = scales.m[lane_id() % kKeyBlocks];
     const float m_scale = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(row_scale)));
@@ -57,26 +64,25 @@ class Carrier {
     }
     Block product[kKeyBlocks];
     hand_over(z);
-    start_times<false>(product, z[0], stage.summary_m());
+    start_product<false>(product, z[0], FragmentRows(summary.m));
     wgmma_commit();
     if constexpr (kKeyTiles == 2) {
-      start_times<true>(product, z[1], stage.summary_m() + kKeyTiles);
+      start_product<true>(product, z[1], FragmentRows(summary.m + kTileBlocks));
       wgmma_commit();
       finish<1>(z[0]);  // which frees the registers to read N
     }
 
-    const Tile* n = stage.summary_n() + half() * kKeyTiles;
     const float decay = scales.decay;
     const float n_scale = scales.n[warp_];
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
-      const Block added = to_block(n[j / kTileBlocks].left<Float16>(row(), j % kTileBlocks));
+      const Block added = to_block(summary.n[warp_][j].left<Float16>());
       state_.z[j] =
           make_block([&](int e) { return decay * state_.z[j].x[e] + n_scale * added.x[e]; });
     }
     pin(state_.z);
     finish<0>(product, z[kKeyTiles - 1]);
-    leave_without_products(stage);
+    leave(stage);
 #pragma unroll
     for (int j = 0; j < kKeyBlocks; ++j) {
       state_.z[j] = make_block([&](int e) { return state_.z[j].x[e] + scale * product[j].x[e]; });
@@ -88,28 +94,60 @@ class Carrier {
 
   // One chunk. Returns its decay.
   template <bool kOutputs>
-  __device__ __forceinline__ float advance() {
+  __device__ __forceinline__ float advance(const Task& task, int chunk) {
+    if constexpr (kPass == Pass::kReverse) {
+      return reverse_chunk<kOutputs>(task, task.place_of(chunk, true));
+    } else {
+      return forward_chunk<kOutputs>(task, chunk);
+    }
+  }
+
+  // Stores the state as a summary's M or N. `decay` is the product of the chunks' decays.
+  __device__ __forceinline__ void store_summary(Summary& summary, bool is_m, float decay) {
+    if (is_m) add_to_diagonal(-decay * state_.scale());
+    const float scale = magnitude();
+    Fragment* row = (is_m ? summary.m : summary.n)[warp_];
+#pragma unroll
+    for (int j = 0; j < kKeyBlocks; ++j) {
+      row[j].store(to_left<Float16>(scaled(state_.z[j], inverse_power(scale))));
+    }
+    if (lane_id() == 0) {
+      (is_m ? summary.scales.m : summary.scales.n)[warp_] = scale * state_.unscale();
+      if (is_m && warp_ == 0) summary.scales.decay = decay;
+    }
+  }
+
+ private:
+  static constexpr int kKeyTiles = kKeyBlocks / kTileBlocks;
+
+  __device__ __forceinline__ int half() const { return warp_ / kWarpgroupWarps; }
+  __device__ __forceinline__ int row() const { return warp_ % kWarpgroupWarps; }
+
+  template <bool kOutputs>
+  __device__ __forceinline__ float forward_chunk(const Task& task, int chunk) {
+    constexpr bool kSaves = kOutputs && kPass == Pass::kSaving;
     Stage& stage = stages_[cursor_.index()];
     const uint32_t parity = cursor_.parity();
     Tile& values = stage.v[half()];
 
     // Z K^T and Z Q^T. The second half of Z Q^T runs while the residual is formed, in the registers
     // of the first half of the operand.
+    if (kSaves && chunk % 2 == 0)
+      save(params_.saved.states, task, chunk, 0, state_.z, state_.unscale());
     Left<P> z[kKeyTiles][kTileBlocks];
-#pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j)
-      z[j / kTileBlocks][j % kTileBlocks] = to_left<P>(state_.z[j]);
+    round_state(z);
     Block recalled[kTileBlocks];
     Block output[kTileBlocks];
     stage.loaded.wait(parity);
     hand_over(z);
     constexpr int kLast = kKeyTiles - 1;
-    if constexpr (kOutputs && kLast > 0) start_times_transposed<false>(output, z[0], &stage.q[0]);
-    start_times_transposed<false>(recalled, z[0], &stage.k[0]);
-    if constexpr (kLast > 0) start_times_transposed<true>(recalled, z[kLast], &stage.k[kLast]);
+    if constexpr (kOutputs && kLast > 0)
+      start_product<false>(output, z[0], TileColumns(&stage.q[0]));
+    start_product<false>(recalled, z[0], TileColumns(&stage.k[0]));
+    if constexpr (kLast > 0) start_product<true>(recalled, z[kLast], TileColumns(&stage.k[kLast]));
     wgmma_commit();
     if constexpr (kOutputs) {
-      start_times_transposed<(kLast > 0)>(output, z[kLast], &stage.q[kLast]);
+      start_product<(kLast > 0)>(output, z[kLast], TileColumns(&stage.q[kLast]));
       wgmma_commit();
     }
     const int next_shift = state_.fitting_shift();
@@ -119,19 +157,19 @@ class Carrier {
     stage.t_ready.wait(parity);
     finish<kOutputs ? 1 : 0>(recalled);
 
-    // U^T = (V^T - Z K^T read) T^T
+    // E^T = (V^T - Z K^T read) T^T
     Left<P> residual[kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kTileBlocks; ++j) {
       const Block v = scaled(to_block(values.left_transposed<P>(j, row())), scale);
-      const AlongColumns<float> read(stage.read + j * kBlock);
+      const AlongColumns<float> read(stage.by_key[Stage::kRead] + j * kBlock);
       residual[j] =
           to_left<P>(make_block([&](int e) { return v.x[e] - recalled[j].x[e] * read[e]; }));
     }
     if constexpr (kOutputs) finish<0>(output);
     Block update[kTileBlocks];
     hand_over(residual);
-    start_times_transposed<false>(update, residual, &stage.t);
+    start_product<false>(update, residual, TileColumns(&stage.t));
     wgmma_commit();
     const float decay = stage.decay;
     state_.multiply_by(decay * rescale);
@@ -145,24 +183,26 @@ class Carrier {
     }
     finish<0>(update, residual);
 
-    // O^T += U^T P^T and Z += U^T write K
+    // O^T += E^T P^T and Z += E^T write K
+    if (kSaves)
+      save(params_.saved.residuals, task, chunk, chunk % 2 * kTileBlocks, update, unscale);
     Left<P> u[kTileBlocks];
     if constexpr (kOutputs) {
 #pragma unroll
       for (int j = 0; j < kTileBlocks; ++j) u[j] = to_left<P>(update[j]);
       hand_over(u);
-      start_times_transposed<true>(output, u, &stage.p);
+      start_product<true>(output, u, TileColumns(&stage.p));
       wgmma_commit();
     }
     Left<P> written[kTileBlocks];
 #pragma unroll
     for (int j = 0; j < kTileBlocks; ++j) {
-      const AlongColumns<float> write(stage.write + j * kBlock);
+      const AlongColumns<float> write(stage.by_key[Stage::kWrite] + j * kBlock);
       written[j] =
           to_left<P>(make_block([&](int e) { return update[j].x[e] * (write[e] * rescale); }));
     }
     hand_over(written);
-    start_times<true>(state_.z, written, stage.k);
+    start_product<true>(state_.z, written, TileRows(stage.k));
     wgmma_commit();
     if constexpr (kOutputs) {
       finish<1>(output, u);
@@ -177,60 +217,122 @@ class Carrier {
     return decay;
   }
 
-  // Stores the state as a summary's M or N. `decay` is the product of the chunks' decays.
-  __device__ __forceinline__ void store_summary(Summary& summary, bool is_m, float decay) {
-    if (is_m) add_to_diagonal(-decay * state_.scale());
-    const float scale = magnitude();
-    // Runs without outputs have no queries, so their tiles can put the rows in order.
-    Tile* ordered = stages_[half()].q;
-    __syncwarp();
+  // `place` is the chunk's in its sequence.
+  template <bool kOutputs>
+  __device__ __forceinline__ float reverse_chunk(const Task& task, int place) {
+    Stage& stage = stages_[cursor_.index()];
+    const uint32_t parity = cursor_.parity();
+    Tile& values = stage.v[half()];
+
+    // Z K^T
+    if (kOutputs && (place % 2 == 1 || (place + 1) * kChunk >= task.span.length)) {
+      save(params_.saved.states, task, place, 0, state_.z, state_.unscale());
+    }
+    Left<P> z[kKeyTiles][kTileBlocks];
+    round_state(z);
+    Block recalled[kTileBlocks];
+    stage.loaded.wait(parity);
+    hand_over(z);
+    start_product<false>(recalled, z[0], TileColumns(stage.k));
+    start_product<true>(recalled, z[1], TileColumns(stage.k + 1));
+    wgmma_commit();
+    const int next_shift = state_.fitting_shift();
+    const float scale = state_.scale();
+    const float unscale = state_.unscale();
+    const float rescale = state_.change_shift(next_shift);
+    stage.t_ready.wait(parity);
+    finish<0>(recalled, z);
+    const float decay = stage.decay;
+    state_.multiply_by(decay * rescale);
+
+    // Y^T = Z K^T read + dO^T P
+    Left<P> upstream[kTileBlocks];
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) {
-      ordered[j / kTileBlocks].store(row(), j % kTileBlocks,
-                                     to_left<Float16>(scaled(state_.z[j], inverse_power(scale))));
+    for (int j = 0; j < kTileBlocks; ++j) {
+      recalled[j] = scaled_columns(recalled[j], stage.by_key[Stage::kRead] + j * kBlock);
+      upstream[j] = values.left_transposed<P>(j, row());
+      if (state_.kScaled) upstream[j] = to_left<P>(scaled(to_block(upstream[j]), scale));
     }
-    __syncwarp();
-    Tile* tiles = (is_m ? summary.m : summary.n) + half() * kKeyTiles;
+    stage.p_ready.wait(parity);
+    hand_over(recalled, upstream);
+    start_product<true>(recalled, upstream, TileRows(&stage.p));
+    wgmma_commit();
+    Left<P> asked[kTileBlocks];
 #pragma unroll
-    for (int i = 0; i < 4 * kKeyTiles; ++i) {
-      const int at = row() * kBlock + i % 4 * 4 + lane_id() / 8;
-      tiles[i / 4].piece[at][lane_id() % 8] = ordered[i / 4].piece[at][lane_id() % 8];
+    for (int j = 0; j < kTileBlocks; ++j) {
+      const Block d_o = scaled(to_block(upstream[j]), rescale);
+      asked[j] = to_left<P>(scaled_columns(d_o, stage.query + j * kBlock));
     }
-    if (lane_id() == 0) {
-      (is_m ? summary.scales.m : summary.scales.n)[warp_] = scale * state_.unscale();
-      if (is_m && warp_ == 0) summary.scales.decay = decay;
+    finish<0>(recalled, upstream);
+
+    // X^T = Y^T T, and Z += dO^T query Q
+    Left<P> y[kTileBlocks];
+#pragma unroll
+    for (int j = 0; j < kTileBlocks; ++j) y[j] = to_left<P>(recalled[j]);
+    Block x[kTileBlocks];
+    hand_over(y, asked, state_.z);
+    start_product<false>(x, y, TileRows(&stage.t));
+    wgmma_commit();
+    start_product<true>(state_.z, asked, TileRows(stage.q));
+    wgmma_commit();
+    finish<1>(x, y);
+
+    // Z += X^T write K
+    Left<P> written[kTileBlocks];
+#pragma unroll
+    for (int j = 0; j < kTileBlocks; ++j) {
+      const AlongColumns<float> write(stage.by_key[Stage::kWrite] + j * kBlock);
+      written[j] = to_left<P>(make_block([&](int e) { return x[j].x[e] * (write[e] * rescale); }));
     }
+    hand_over(written);
+    start_product<true>(state_.z, written, TileRows(stage.k));
+    wgmma_commit();
+    if constexpr (kOutputs) {
+#pragma unroll
+      for (int j = 0; j < kTileBlocks; ++j) {
+        const AlongColumns<float> beta(stage.beta + j * kBlock);
+        values.store_transposed(
+            j, row(), to_left<P>(make_block([&](int e) {
+              return x[j].x[e] *
+                     ((fabsf(beta[e]) < kLeastAppliedBeta<P> ? 1.0F : beta[e]) * unscale);
+            })));
+      }
+      publish_to_async_units();
+    }
+    const float first_decay = kDefersFirstDecay<P, true> ? stage.first_decay : 1.0F;
+    finish<0>(state_.z, asked, written);
+    leave(stage);
+    state_.multiply_by(first_decay);
+    return decay * first_decay;
   }
 
- private:
-  static constexpr int kKeyTiles = kKeyBlocks / kTileBlocks;
-
-  __device__ __forceinline__ int half() const { return warp_ / kWarpgroupWarps; }
-  __device__ __forceinline__ int row() const { return warp_ % kWarpgroupWarps; }
-
-  template <bool kKeysInner>
-  __device__ __forceinline__ void swap_with(StateImage& image) {
-    const int first_value = warp_ * kBlock + row_of(0);
-    const int first_key = column_of(0);
+  __device__ __forceinline__ void round_state(Left<P> (&z)[kKeyTiles][kTileBlocks]) const {
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) {
-      const auto element = [&](int e) -> float& {
-        const int value = first_value + (e & 2) * 4;
-        const int key = first_key + j * kBlock + e % 2 + e / 4 * 8;
-        return kKeysInner ? image.at(value, key) : image.at(key, value);
-      };
-      const Block taken = make_block(element);
+    for (int j = 0; j < kKeyBlocks; ++j)
+      z[j / kTileBlocks][j % kTileBlocks] = to_left<P>(state_.z[j]);
+  }
+
+  // Stores blocks in this warp's row of the matrix of the segment that holds the chunk at `place`.
+  template <int N>
+  __device__ __forceinline__ void save(const SegmentMatrices& matrices, const Task& task, int place,
+                                       int first_column, const Block (&blocks)[N],
+                                       float factor) const {
+    const int index = task.unit.first_value / kBlock + warp_;
+    if (index >= matrices.rows) return;
+    Fragment* row = reinterpret_cast<Fragment*>(
+                        matrices.row(task.first_segment + place / 2, task.unit.head, index)) +
+                    first_column;
 #pragma unroll
-      for (int e = 0; e < 8; ++e) element(e) = state_.z[j].x[e] * state_.unscale();
-      state_.z[j] = taken;
+    for (int j = 0; j < N; ++j) {
+      if (j < matrices.columns) row[j].store(to_left<BFloat16>(scaled(blocks[j], factor)));
     }
   }
 
   // Every step passes every barrier, so that their phases stay together.
-  __device__ __forceinline__ void leave_without_products(Stage& stage) {
+  __device__ __forceinline__ void wait_for_whole_step(Stage& stage) const {
+    stage.loaded.wait(cursor_.parity());
     stage.t_ready.wait(cursor_.parity());
     stage.p_ready.wait(cursor_.parity());
-    leave(stage);
   }
 
   __device__ __forceinline__ void leave(Stage& stage) {
@@ -256,6 +358,7 @@ class Carrier {
     }
   }
 
+  const RecurrenceParams& params_;
   Stage* stages_;
   int warp_;
   Cursor cursor_;

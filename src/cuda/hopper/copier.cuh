@@ -11,22 +11,26 @@ inline constexpr int kGateWarp = 0;
 inline constexpr int kCopierWarp = 1;
 
 // Without kOutputs, nothing ever leaves through a stage.
-template <int kKeyTiles, bool kOutputs>
+template <int kKeyTiles, bool kOutputs, bool kReversed>
 class Copier {
  public:
   // `barrier` names the warpgroup's own barrier.
-  __device__ __forceinline__ Copier(const ForwardParams& params, int warp, int barrier)
+  __device__ __forceinline__ Copier(const RecurrenceParams& params, int warp, int barrier)
       : params_(params), p_(params.problem), warp_(warp), barrier_(barrier) {}
+
+  __device__ __forceinline__ static bool needs_queries(const Task& task, int chunk) {
+    return kReversed || (kOutputs && chunk >= task.first_output_chunk);
+  }
 
   __device__ __forceinline__ void load_keys(Stage& stage, const Task& task, int chunk) const {
     if (!params_.aligned_inputs) return gather_chunk(stage, task, chunk);
     as_copier([&] {
       if (kOutputs && stage.outgoing == Outgoing::kState) empty(stage);
-      const Coordinates at = task.place.at(chunk, task.unit.key_head, 0);
-      const bool outputs = kOutputs && chunk >= task.first_output_chunk;
-      stage.loaded.arrive_expecting((outputs ? 2 : 1) * kKeyTiles * sizeof(Tile));
+      const Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
+      const bool queries = needs_queries(task, chunk);
+      stage.loaded.arrive_expecting((queries ? 2 : 1) * kKeyTiles * sizeof(Tile));
       load_tiles<kKeyTiles>(stage.k, params_.k, at, stage.loaded);
-      if (outputs) load_tiles<kKeyTiles>(stage.q, params_.q, at, stage.loaded);
+      if (queries) load_tiles<kKeyTiles>(stage.q, params_.q, at, stage.loaded);
       if (kOutputs && stage.outgoing == Outgoing::kOutput) send_output(stage);
     });
   }
@@ -35,7 +39,7 @@ class Copier {
   __device__ __forceinline__ void load_values(Stage& stage, const Task& task, int chunk) const {
     if (!params_.aligned_inputs) return;
     as_copier([&] {
-      const Coordinates at = task.place.at(chunk, task.unit.head, first_value(task));
+      const Coordinates at = tile_of(task, chunk, task.unit.head, first_value(task));
       if (kOutputs) wait_until_stores_have_read();
       stage.t_ready.arrive_expecting(sizeof(stage.v));
       load_tiles<2>(stage.v, params_.v, at, stage.t_ready);
@@ -45,13 +49,14 @@ class Copier {
 
   // Brings a later chunk's keys and queries as far as L2.
   __device__ __forceinline__ void prefetch(const Task& task, int chunk) const {
-    if (!params_.aligned_inputs || chunk >= task.end_chunk) return;
+    if (warp_ != kCopierWarp || !params_.aligned_inputs || chunk >= task.end_chunk) return;
+    const bool queries = needs_queries(task, chunk);
+    Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
     as_copier([&] {
 #pragma unroll
-      for (int i = 0; i < kKeyTiles; ++i) {
-        const Coordinates at = task.place.at(chunk, task.unit.key_head, i * kTileSide);
+      for (int i = 0; i < kKeyTiles; ++i, at.at[0] += kTileSide) {
         prefetch_box(params_.k, at);
-        if (kOutputs && chunk >= task.first_output_chunk) prefetch_box(params_.q, at);
+        if (queries) prefetch_box(params_.q, at);
       }
     });
   }
@@ -61,27 +66,31 @@ class Copier {
     as_copier([&] {
       empty(stage);
       stage.loaded.arrive_expecting(kTileBytes + sizeof(summary.scales));
-      load_bytes(stage.summary_m(), summary.m, kTileBytes, stage.loaded);
+      load_bytes(stage.summary().m, summary.m, kTileBytes, stage.loaded);
       load_bytes(&stage.scales, &summary.scales, sizeof(summary.scales), stage.loaded);
       stage.t_ready.arrive();
     });
   }
 
   __device__ __forceinline__ void exchange_states(Stage& stage, const Task& task) const {
-    const bool incoming = task.start == Task::kInitialState;
     flush(stage);
-    if (incoming && !params_.aligned_state) gather_state(stage, task);
+    if (task.loads_state() && !params_.aligned_state) gather_state(stage, task);
     as_copier([&] {
-      const bool copied = incoming && params_.aligned_state;
-      stage.loaded.arrive_expecting(copied ? sizeof(StateImage) : 0);
-      Coordinates at = state_origin(task.sequence, task.unit.head, task.unit.first_value);
-#pragma unroll 1
-      for (int i = 0; copied && i < kStateBoxes; ++i, at.at[0] += kStateBoxWidth) {
-        load_box(stage.state().box[i], params_.initial_state, at, stage.loaded);
+      const bool copied = task.loads_state() && params_.aligned_state;
+      const int bytes = StateImage::bytes(params_.incoming_dtype);
+      stage.loaded.arrive_expecting(copied ? bytes : 0);
+      if (task.start == Task::kStashed) {
+        load_bytes(&stage.state(), params_.stash + task.source, bytes, stage.loaded);
+      } else if (copied) {
+        stage.state().load(
+            params_.initial_state, params_.incoming_dtype,
+            state_at(params_.keys_inner, task.source, task.unit.head, task.unit.first_value),
+            stage.loaded);
       }
       const Task::Finished& finished = task.finished;
-      stage.outgoing = finished.exists ? Outgoing::kState : Outgoing::kNothing;
-      stage.destination = state_origin(finished.sequence, finished.head, finished.first_value);
+      stage.outgoing = task.stores_state() ? Outgoing::kState : Outgoing::kNothing;
+      stage.destination =
+          state_at(params_.keys_inner, finished.slot, finished.head, finished.first_value);
       stage.t_ready.arrive();
     });
   }
@@ -91,8 +100,6 @@ class Copier {
   }
 
  private:
-  static constexpr int kStateBoxes = kUnitValues / kStateBoxWidth;
-
   template <class Function>
   __device__ __forceinline__ void as_copier(Function function) const {
     if (warp_ != kCopierWarp) return;
@@ -107,20 +114,22 @@ class Copier {
     for (int i = 0; i < kTiles; ++i, at.at[0] += kTileSide) load_box(tiles + i, map, at, done);
   }
 
-  __device__ __forceinline__ Coordinates state_origin(int sequence, int head,
-                                                      int first_value) const {
-    const int inner = params_.keys_inner ? 0 : first_value;
-    return {{inner, first_value - inner, head, sequence, 0}};
+  __device__ __forceinline__ Coordinates tile_of(const Task& task, int chunk, int head,
+                                                 int column) const {
+    return tile_at(p_, task.span, task.place_of(chunk, kReversed), head, column);
   }
 
-  // M is the recurrence from the identity with V = 0, which columns past the last one supply.
+  // Columns past the last one supply V = 0, which M needs, and a reverse pass without dO.
   __device__ __forceinline__ int first_value(const Task& task) const {
-    return !kOutputs && task.start == Task::kIdentity ? p_.value_dim : task.unit.first_value;
+    const bool zero =
+        (!kOutputs && task.start == Task::kIdentity) || (kReversed && params_.zero_values);
+    return zero ? p_.value_dim : task.unit.first_value;
   }
 
   __device__ __forceinline__ static void expect_output(Stage& stage, const Task& task, int chunk,
-                                                       const Coordinates& at) {
+                                                       Coordinates at) {
     if (!kOutputs) return;
+    at.at[0] = task.unit.first_value;
     stage.outgoing = chunk >= task.first_output_chunk ? Outgoing::kOutput : Outgoing::kNothing;
     stage.destination = at;
   }
@@ -138,11 +147,7 @@ class Copier {
     if (stage.outgoing == Outgoing::kOutput) {
       send_output(stage);
     } else {
-      Coordinates at = stage.destination;
-#pragma unroll 1
-      for (int i = 0; i < kStateBoxes; ++i, at.at[0] += kStateBoxWidth) {
-        store_box(params_.final_state, at, stage.state().box[i]);
-      }
+      stage.state().store(params_.final_state, p_.final_state.dtype, stage.destination);
     }
     stage.outgoing = Outgoing::kNothing;
     wait_until_stores_have_read();
@@ -161,7 +166,7 @@ class Copier {
                                                                  : p_.key_dim;
     const int64_t step = (keys_inner ? states.stride[3] : states.stride[2]) * size_of(states.dtype);
     const char* element =
-        element_address(states, states.offset(task.sequence, task.unit.head, keys_inner ? inner : 0,
+        element_address(states, states.offset(task.source, task.unit.head, keys_inner ? inner : 0,
                                               task.unit.first_value + (keys_inner ? 0 : inner)));
     barrier_sync(barrier_, kWarpgroupThreads);
 #pragma unroll 1
@@ -180,39 +185,30 @@ class Copier {
   __device__ __forceinline__ void gather_chunk(Stage& stage, const Task& task, int chunk) const {
     flush(stage);
     barrier_sync(barrier_, kWarpgroupThreads);
-    const int first = chunk * kChunk;
 #pragma unroll 1
     for (int tile = 0; tile < 6; ++tile) {  // k, q and v lie one after another
       const bool values = tile >= 4;
       const bool queries = tile / 2 == 1;
-      if (queries && chunk < task.first_output_chunk) continue;
-      const View<4>& view = values ? p_.v : queries ? p_.q : p_.k;
-      const int first_column = (values ? first_value(task) : 0) + tile % 2 * kTileSide;
-      const int columns = (values ? p_.value_dim : p_.key_dim) - first_column;
-      const auto* origin = static_cast<const uint16_t*>(view.data) +
-                           view.offset(task.span.batch, task.span.begin + first,
-                                       values ? task.unit.head : task.unit.key_head, first_column);
-      const bool tokens_adjacent = view.stride[1] == 1;
-#pragma unroll 1
-      for (int i = threadIdx.x % kWarpgroupThreads; i < kChunk * 8; i += kWarpgroupThreads) {
-        const int row = tokens_adjacent ? i % kChunk : i / 8;
-        const int column = 8 * (tokens_adjacent ? i / kChunk : i % 8);
-        (stage.k + tile)->piece_at(row, column) =
-            gather_piece(origin + row * view.stride[1] + column * view.stride[3], view.stride[3],
-                         first + row < task.span.length ? columns - column : 0);
-      }
+      if (queries && !needs_queries(task, chunk)) continue;
+      gather_tile<kWarpgroupThreads>(*(stage.k + tile),
+                                     values    ? p_.v
+                                     : queries ? p_.q
+                                               : p_.k,
+                                     values ? p_.value_dim : p_.key_dim, task.span,
+                                     task.place_of(chunk, kReversed),
+                                     values ? task.unit.head : task.unit.key_head,
+                                     (values ? first_value(task) : 0) + tile % 2 * kTileSide);
     }
     publish_to_async_units();
     barrier_sync(barrier_, kWarpgroupThreads);
     as_copier([&] {
-      expect_output(stage, task, chunk,
-                    task.place.at(chunk, task.unit.head, task.unit.first_value));
+      expect_output(stage, task, chunk, tile_of(task, chunk, task.unit.head, 0));
       stage.loaded.arrive();
       stage.t_ready.arrive();
     });
   }
 
-  const ForwardParams& params_;
+  const RecurrenceParams& params_;
   const ForwardProblem& p_;
   int warp_;
   int barrier_;

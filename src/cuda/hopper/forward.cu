@@ -42,22 +42,27 @@ const char* declines(const ForwardProblem& p, int device) {
   }
   if (p.key_dim > kMaxKeyDim) return "it needs K of at most 128";
   if (p.value_dim % 8 != 0) return "it needs V to be a multiple of 8";
-  if (p.batch > 0 && p.tokens > 0 && !tokens_suit_tma(p.o, p, p.value_heads)) {
+  if (p.o.present() && p.batch > 0 && p.tokens > 0 && !tokens_suit_tma(p.o, p, p.value_heads)) {
     return "it needs the rows of o contiguous and aligned to 16 bytes";
   }
-  if (p.final_state.present() && !states_suit_tma(p.final_state, p, has_keys_inner(p))) {
+  if (p.final_state.present() &&
+      !states_suit_tma(p.final_state, p, p.slots.final_rows, has_keys_inner(p))) {
     return "it needs the rows of final_state contiguous and aligned to 16 bytes";
   }
   return nullptr;
 }
 
-size_t workspace_bytes(const ForwardProblem& p) { return may_split(p) ? sizeof(Workspace) : 0; }
+size_t recurrence_bytes(const ForwardProblem& p) {
+  if (!may_split(p)) return 0;
+  const bool may_be_in_place = p.initial_state.present() && p.final_state.present();
+  return sizeof(Workspace) + (may_be_in_place ? kMaxBlocks * sizeof(StateImage) : 0);
+}
 
-void run(const ForwardProblem& p, const Launch& launch) {
-  ForwardParams params{};
+RecurrenceParams recurrence_params(const ForwardProblem& p, const Launch& launch) {
+  RecurrenceParams params{};
   params.problem = p;
   params.teams = form_teams(p, std::min(multiprocessors(launch.device), kMaxBlocks));
-  if (p.tokens > 0) {
+  if (p.batch > 0 && p.tokens > 0) {
     params.aligned_inputs = tokens_suit_tma(p.q, p, p.key_heads) &&
                             tokens_suit_tma(p.k, p, p.key_heads) &&
                             tokens_suit_tma(p.v, p, p.value_heads);
@@ -68,21 +73,35 @@ void run(const ForwardProblem& p, const Launch& launch) {
     params.k = map_tokens(p.k, p, p.key_heads, p.key_dim);
     params.v = map_tokens(p.v, p, p.value_heads, p.value_dim);
   }
-  if (p.sequences > 0) {
-    params.keys_inner = has_keys_inner(p);
-    params.aligned_state =
-        p.initial_state.present() && states_suit_tma(p.initial_state, p, params.keys_inner);
-    if (params.aligned_state)
-      params.initial_state = map_states(p.initial_state, p, params.keys_inner);
-    if (p.final_state.present())
-      params.final_state = map_states(p.final_state, p, params.keys_inner);
+  const StateSlots& slots = p.slots;
+  params.uses_slots = slots.read.present() || slots.write.present() ||
+                      slots.checkpoints.present() || slots.has_initial_state.present();
+  params.keys_inner = has_keys_inner(p);
+  params.aligned_state =
+      p.initial_state.present() && p.slots.initial_rows > 0 &&
+      states_suit_tma(p.initial_state, p, p.slots.initial_rows, params.keys_inner);
+  params.incoming_dtype = params.aligned_state ? p.initial_state.dtype : DType::kFloat32;
+  if (params.aligned_state) {
+    params.initial_state = map_states(p.initial_state, p, p.slots.initial_rows, params.keys_inner);
+  }
+  if (p.final_state.present() && p.slots.final_rows > 0) {
+    params.final_state = map_states(p.final_state, p, p.slots.final_rows, params.keys_inner);
   }
   if (may_split(p)) {
     params.workspace = static_cast<Workspace*>(launch.workspace);
-    start_plan(params, launch);
+    if (p.slots.in_place && params.aligned_state)
+      params.stash = reinterpret_cast<StateImage*>(params.workspace + 1);
   }
-  if (p.q.dtype == DType::kFloat16) return start_recurrence<Float16>(params, launch);
-  start_recurrence<BFloat16>(params, launch);
+  return params;
+}
+
+size_t workspace_bytes(const ForwardProblem& p) { return recurrence_bytes(p); }
+
+void run(const ForwardProblem& p, const Launch& launch) {
+  RecurrenceParams params = recurrence_params(p, launch);
+  if (p.saved == nullptr) return start_pass<Pass::kForward>(params, launch);
+  params.saved = saved_matrices(p);
+  start_pass<Pass::kSaving>(params, launch);
 }
 
 }  // namespace gdn::cuda::hopper

@@ -18,8 +18,8 @@ class GateWarp {
     __syncwarp();
   }
 
-  // Starts the loads for park(chunk). They land in the top right quarter of a scratch tile, which
-  // lies above the diagonal and so is unused.
+  // Starts the loads for park(chunk); here a chunk is named by its place in the sequence. They land
+  // in the top right quarter of a scratch tile, which lies above the diagonal and so is unused.
   __device__ __forceinline__ void fetch(const ForwardProblem& p, int chunk, Tile& scratch) const {
     const GateReader reader = reader_;
     wait_for_copies<0>();
@@ -30,6 +30,7 @@ class GateWarp {
     commit_copies();
   }
 
+  template <bool kReversed>
   __device__ __forceinline__ void park(const ForwardProblem& p, int chunk, Tile& scratch) {
     const GateReader reader = reader_;
     const int token = chunk * kChunk + 2 * lane_id();
@@ -43,21 +44,35 @@ class GateWarp {
     parked_[lane_id()] = {{(lane_id() == 0 ? 0.0F : before) + first, through_second},
                           {reader.beta(p, raw[0]), reader.beta(p, raw[1])}};
     __syncwarp();
-    fetch(p, chunk + 2, scratch);
+    fetch(p, kReversed ? chunk - 2 : chunk + 2, scratch);
   }
 
-  __device__ __forceinline__ void fill(Stage& stage) const {
+  template <class P, bool kReversed>
+  __device__ __forceinline__ void fill(Stage& stage, float scale) const {
     const auto [sums, betas] = parked_[lane_id()];
     const float last = parked_[kWarpSize - 1].sums.y;
     const float block_end = parked_[lane_id() | (kBlock / 2 - 1)].sums.y;
     const auto mine = [](float* vector) -> float2& {
       return reinterpret_cast<float2*>(vector)[lane_id()];
     };
+    const auto times = [](float2 a, float2 b) { return float2{a.x * b.x, a.y * b.y}; };
+    const float first = kDefersFirstDecay<P, kReversed> ? parked_[0].sums.x : 0.0F;
+    const float2 from_start{fast_exp2(sums.x - first), fast_exp2(sums.y - first)};
+    const float2 to_end{fast_exp2(last - sums.x), fast_exp2(last - sums.y)};
+    const float2 to_block_end{fast_exp2(block_end - sums.x), fast_exp2(block_end - sums.y)};
+    const float2 columns = kReversed ? float2{1.0F, 1.0F} : betas;
     mine(stage.gate_sum) = sums;
     mine(stage.beta) = betas;
-    mine(stage.write) = {fast_exp2(last - sums.x), fast_exp2(last - sums.y)};
-    mine(stage.to_block_end) = {fast_exp2(block_end - sums.x), fast_exp2(block_end - sums.y)};
-    if (lane_id() == 0) stage.decay = fast_exp2(last);
+    mine(stage.by_key[Stage::kColumns]) = columns;
+    mine(stage.by_key[Stage::kBlockColumns]) = times(columns, to_block_end);
+    mine(stage.by_key[Stage::kRead]) = kReversed ? to_end : from_start;
+    mine(stage.by_key[Stage::kWrite]) =
+        kReversed ? times({-betas.x, -betas.y}, from_start) : times(betas, to_end);
+    mine(stage.query) = times({scale, scale}, from_start);
+    if (lane_id() == 0) {
+      stage.decay = fast_exp2(last - first);
+      if constexpr (kDefersFirstDecay<P, kReversed>) stage.first_decay = fast_exp2(first);
+    }
     __syncwarp();
   }
 

@@ -11,7 +11,7 @@ namespace gdn::cuda::hopper {
 class Pieces {
  public:
   // Called by the whole block.
-  __device__ __forceinline__ void plan(const ForwardParams& params) {
+  __device__ __forceinline__ void plan(const RecurrenceParams& params) {
     const Teams& teams = params.teams;
     const int index = threadIdx.x;
     if (index < kListed) list_window(params, index);
@@ -37,7 +37,7 @@ class Pieces {
   __device__ __forceinline__ int count() const { return first_piece_[kListed]; }
 
   // The run from the identity that gives a piece's M, or from zero that gives its N.
-  __device__ __forceinline__ Task task(const ForwardParams& params, int piece, bool is_m) const {
+  __device__ __forceinline__ Task task(const RecurrenceParams& params, int piece, bool is_m) const {
     int index = 0;
 #pragma unroll
     for (int i = 0; i < kInLane; ++i) {
@@ -79,7 +79,7 @@ class Pieces {
     unsigned linked : 1;
   };
 
-  __device__ __forceinline__ void list_window(const ForwardParams& params, int index) {
+  __device__ __forceinline__ void list_window(const RecurrenceParams& params, int index) {
     const Teams& teams = params.teams;
     Entry entry{};
     if (index < teams.blocks()) {

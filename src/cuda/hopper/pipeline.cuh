@@ -1,12 +1,19 @@
 // The shared memory and barriers of the recurrence kernels, and the work that passes through them.
 //
-// With c the running sum of the gate in a chunk, G_ij = exp(c_i - c_j) for i >= j, and r and p the
-// factors that normalise keys and queries:
+// With c the running sum of the gate in a chunk, G_ij = exp(c_i - c_j) for i >= j, r and p the
+// factors that normalise keys and queries, and C = strict_lower(r K K^T r . G), a forward chunk is
 //
-//   T = r (I + strict_lower(beta r K K^T r . G))^-1 beta        P = scale p Q K^T . G
-//   U = T (V - r exp(c) K S)
-//   O = scale p exp(c) Q S + P U
-//   S = exp(c_last) S + K^T exp(c_last - c) U
+//   T = (I + C beta)^-1        P = scale p Q K^T r beta . G
+//   E = T (V - r exp(c) K S)
+//   O = scale p exp(c) Q S + P E
+//   S = exp(c_last) S + K^T r beta exp(c_last - c) E
+//
+// and a reverse one, in which S is the state's gradient and dO and dV take the places of V and O:
+//
+//   T = (I + beta C)^-1        P = scale p Q K^T r . G
+//   X = T^T (r exp(c_last - c) K S + P^T dO)
+//   dV = beta X
+//   S = exp(c_last) S + Q^T scale p exp(c) dO - K^T r beta exp(c) X
 //
 // A block is four warpgroups. Two *preparers* take every other step: each loads a chunk and forms T
 // and P, which do not depend on the state. Two *carriers* take every step, each with 64 value
@@ -14,7 +21,7 @@
 //
 //   barrier   arrivals                                 waits       guards
 //   loaded    copier (Q and K bytes), gate warp        everyone    q, k, gates
-//   t_ready   copier (V bytes), the preparer's warps   carriers    v, t, read
+//   t_ready   copier (V bytes), the preparer's warps   carriers    v, t, by_key
 //   p_ready   the preparer's warps                     carriers    p, query
 //   done      the carriers' warps                      preparer    the whole stage; v holds O
 //
@@ -24,6 +31,7 @@
 #pragma once
 
 #include "cuda/hopper/params.hpp"
+#include "cuda/hopper/tensor_maps.hpp"
 
 namespace gdn::cuda::hopper {
 
@@ -32,30 +40,14 @@ inline constexpr int kThreads = 4 * kWarpgroupThreads;
 inline constexpr int kCarrierRegisters = 192;
 inline constexpr int kPreparerRegisters = 64;
 
-// Where a sequence's tokens are, as the tensor maps take it.
-struct TokenPlace {
-  int row;
-  int token;
-  int last;
+// Named barriers: one for each stage's inverse, then one for each preparer.
+inline constexpr int kInverseBarriers = 1;
+inline constexpr int kPreparerBarriers = kInverseBarriers + kStages;
 
-  __device__ __forceinline__ static TokenPlace of(const ForwardProblem& p, const Span& span) {
-    if (!p.cu_seqlens.present()) return {0, 0, span.batch};
-    return {kPackedRows - span.length, span.begin + span.length, kPackedRows};
-  }
-
-  __device__ __forceinline__ Coordinates at(int chunk, int head, int column) const {
-    return {{column, row + chunk * kChunk, head, token, last}};
-  }
-};
-
-// A unit's float32 state as TMA lays it out: four boxes of 128 rows, swizzled like tiles.
-struct StateImage {
-  float box[kUnitValues / kStateBoxWidth][kUnitValues][kStateBoxWidth];
-
-  __device__ __forceinline__ float& at(unsigned outer, unsigned inner) {
-    return box[inner / kStateBoxWidth][outer][inner % kStateBoxWidth ^ outer % 8 * 4];
-  }
-};
+// Every term of a reverse chunk's new state has the first token's decay, which could make float16
+// operands vanish. So there it is left out of exp(c), and applied last.
+template <class P, bool kReversed>
+inline constexpr bool kDefersFirstDecay = kReversed&& std::is_same_v<P, Float16>;
 
 // What a stage holds for device memory once the carriers are done with it.
 enum class Outgoing { kNothing, kOutput, kState };
@@ -66,13 +58,19 @@ struct alignas(1024) Stage {
 
   float gate_sum[kChunk];  // c, base 2
   float beta[kChunk];
-  float to_block_end[kChunk];  // exp(e - c); e is c at the end of the token's block of 16
-  float key_columns[kChunk];   // r to_block_end
-  float read[kChunk];          // r exp(c); r alone while T is being formed
-  float query[kChunk];         // scale p exp(c)
-  float write[kChunk];         // exp(c_last - c)
+  // The gate warp leaves r out of these, and p out of `query`; the preparer multiplies them in.
+  enum KeyVector {
+    kColumns,       // of C and P: r beta, or in reverse r
+    kBlockColumns,  // that times exp(e - c); e is c at the end of the token's block of 16
+    kRead,          // of K S
+    kWrite,         // of E or X in the new state
+    kKeyVectors
+  };
+  float by_key[kKeyVectors][kChunk];
+  float query[kChunk];  // scale p exp(c)
   Summary::Scales scales;
   float decay;  // exp(c_last)
+  float first_decay;
 
   alignas(16) Outgoing outgoing;
   Coordinates destination;
@@ -80,35 +78,41 @@ struct alignas(1024) Stage {
   Barrier loaded, t_ready, p_ready, done;
 
   __device__ __forceinline__ StateImage& state() { return *reinterpret_cast<StateImage*>(k); }
-  __device__ __forceinline__ Tile* summary_m() { return k; }
-  __device__ __forceinline__ Tile* summary_n() { return v; }
+  __device__ __forceinline__ Summary& summary() { return *reinterpret_cast<Summary*>(k); }
 };
 
 // One unit's consecutive steps: an exchange of states, some summaries, then some chunks.
 struct Task {
-  enum Start { kZero, kInitialState, kIdentity };
+  enum Start : uint8_t { kZero, kIdentity, kHeld, kInitialState, kStashed };
+  enum Sequel : uint8_t { kNextChain, kSameChain, kNone };
 
+  Start start;
+  Sequel sequel;
+  int source;  // the slot of kInitialState, or the block whose stash has it
   int sequence;
   Unit unit;
   Span span;
-  TokenPlace place;
-  Start start;
+  int first_segment;
   int first_summary;
   int end_summary;
   int first_chunk;
   int first_output_chunk;
   int end_chunk;
+  int write_slot;  // for the state that the task ends with
 
-  // Whose final state the carriers still hold from the task before, if anyone's.
+  // Where the state goes that the carriers still hold from the task before.
   struct Finished {
-    bool exists;
-    int sequence;
+    int slot;
     int head;
     int first_value;
   } finished;
 
-  __device__ __forceinline__ bool exchanges_states() const {
-    return start == kInitialState || finished.exists;
+  __device__ __forceinline__ bool loads_state() const { return start >= kInitialState; }
+  __device__ __forceinline__ bool stores_state() const { return finished.slot != kNoSlot; }
+
+  // The place in the sequence of a chunk that the pass numbers.
+  __device__ __forceinline__ int place_of(int chunk, bool reversed) const {
+    return reversed ? (span.length - 1) / kChunk - chunk : chunk;
   }
 };
 
@@ -129,17 +133,18 @@ class TaskSlots {
   Task slots_[kThreads / kWarpSize];
 };
 
-// The whole of a chain, for one member of its team.
-__device__ __forceinline__ Task chain_task(const ForwardParams& params, int chain, int member) {
+// The whole of a chain, for one member of its team, from a zero state and with no state written.
+__device__ __forceinline__ Task chain_task(const RecurrenceParams& params, int chain, int member) {
   const Teams& teams = params.teams;
   Task task{};
   const auto [sequence, track] = teams.chains_in_sequence.divide(chain);
   task.sequence = sequence;
   task.unit = teams.unit(params.problem, track, member);
-  task.span = span_of(params.problem, task.sequence);
-  task.place = TokenPlace::of(params.problem, task.span);
-  task.start = params.problem.initial_state.present() ? Task::kInitialState : Task::kZero;
+  task.span = span_of(params.problem, sequence);
+  if (params.saved.states.data != nullptr)
+    task.first_segment = first_segment(params.problem, sequence);
   task.end_chunk = ceil_div(task.span.length, kChunk);
+  task.write_slot = task.finished.slot = kNoSlot;
   return task;
 }
 

@@ -3,7 +3,7 @@
 //
 // A token multiplies the state by exp(g) (I - beta k k^T), whose norm is at most
 // exp(g) max(1, |1 - beta |k|^2|). Once the product of these over a window is below 2^-24, what
-// came before the window is below float32 rounding.
+// came before the window is below float32 rounding. The reverse pass multiplies by the transposes.
 #include "cuda/common/gates.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/hopper/pipeline.cuh"
@@ -16,6 +16,8 @@ constexpr int kChunksAtOnce = kThreads / kChunk;
 constexpr float kNegligible = -24.0F;  // base 2
 
 struct Shared {
+  alignas(1024) StateImage initial_state;
+  Barrier loaded;
   Line::Point points[kMaxBlocks + 1];
   float partial[kWarps];
 };
@@ -23,7 +25,7 @@ struct Shared {
 // The history of one unit before a cut, as the whole block sees it.
 class History {
  public:
-  __device__ __forceinline__ History(const ForwardParams& params, Shared& shared, Cut cut,
+  __device__ __forceinline__ History(const RecurrenceParams& params, Shared& shared, Cut cut,
                                      int member)
       : params_(params),
         p_(params.problem),
@@ -53,7 +55,8 @@ class History {
     const int warp = warp_id();
     float sum = 0;
     if (seen + warp / 2 < reach) {
-      const int first = (cut_ - seen) * kChunk - (warp + 1) * kWarpSize;
+      const int place = task_.place_of(cut_ - seen - 1 - warp / 2, params_.reversed);
+      const int first = place * kChunk + warp % 2 * kWarpSize;
       // Lane 4 g + t takes token 8 t + g, whose key's length it can read off a diagonal.
       const RawGates raw = gates_.load(p_, first + lane_id() % 4 * 8 + lane_id() / 4);
       float square = 1.0F;
@@ -80,7 +83,10 @@ class History {
     const auto* first = static_cast<const uint16_t*>(p_.k.data) +
                         p_.k.offset(task_.span.batch, task_.span.begin + token + row_of(0),
                                     task_.unit.key_head, 4 * column_of(0));
-    const int columns = p_.key_dim - 4 * column_of(0);
+    const auto columns = [&](int eighth) {
+      const bool real = token + row_of(0) + 8 * eighth < task_.span.length;
+      return real ? p_.key_dim - 4 * column_of(0) : 0;
+    };
     Block gram[2] = {};
     const auto add = [&](const uint32_t(&rows)[4][4]) {
 #pragma unroll
@@ -96,7 +102,7 @@ class History {
 #pragma unroll
       for (int i = 0; i < 4 * kPieces; ++i) {
         load_if(pieces[i / 4][i % 4], first + i % 4 * 8 * p_.k.stride[1] + i / 4 * 32,
-                i / 4 * 32 < columns);
+                i / 4 * 32 < columns(i % 4));
       }
       keep_loads_above();
 #pragma unroll
@@ -108,7 +114,7 @@ class History {
 #pragma unroll
         for (int row = 0; row < 4; ++row) {
           reinterpret_cast<uint4&>(rows[row]) =
-              gather_piece(first + row * 8 * p_.k.stride[1], p_.k.stride[3], columns - 32 * i);
+              gather_piece(first + row * 8 * p_.k.stride[1], p_.k.stride[3], columns(row) - 32 * i);
         }
         add(rows);
       }
@@ -119,7 +125,7 @@ class History {
     return t == 0 ? early.at[0] : t == 1 ? early.at[1] : t == 2 ? late.at[0] : late.at[1];
   }
 
-  const ForwardParams& params_;
+  const RecurrenceParams& params_;
   const ForwardProblem& p_;
   Shared& shared_;
   int cut_;
@@ -127,7 +133,7 @@ class History {
   GateReader gates_;
 };
 
-__device__ __forceinline__ Window find_window(const ForwardParams& params, Shared& shared,
+__device__ __forceinline__ Window find_window(const RecurrenceParams& params, Shared& shared,
                                               Cut previous, Cut cut, int member) {
   const int stretch = cut.chunk - (previous.chain == cut.chain ? previous.chunk : 0);
   const int reach = min(max(stretch, kLongestReplay), cut.chunk);
@@ -137,9 +143,33 @@ __device__ __forceinline__ Window find_window(const ForwardParams& params, Share
   return {chunks <= kLongestReplay ? Window::kReplayed : Window::kSummarised, cut.chunk - chunks};
 }
 
+// A chain's last block may overwrite its initial state before the others have read it. So when a
+// pool is updated in place, the blocks on both sides of a cut read a copy made here.
+__device__ __forceinline__ void fetch_initial_state(const RecurrenceParams& params, Shared& shared,
+                                                    Cut cut, int member) {
+  const Task task = chain_task(params, cut.chain, member);
+  const int slot = params.problem.slots.read_slot(task.sequence);
+  shared.loaded.init(1);
+  publish_to_async_units();
+  shared.loaded.arrive_expecting(StateImage::bytes(params.incoming_dtype));
+  shared.initial_state.load(
+      params.initial_state, params.incoming_dtype,
+      state_at(params.keys_inner, slot, task.unit.head, task.unit.first_value), shared.loaded);
+}
+
+__device__ __forceinline__ void stash_initial_state(const RecurrenceParams& params,
+                                                    Shared& shared) {
+  __syncthreads();
+  shared.loaded.wait(0);
+  const auto* source = reinterpret_cast<const uint4*>(&shared.initial_state);
+  auto* target = reinterpret_cast<uint4*>(params.stash + blockIdx.x);
+  const int pieces = StateImage::bytes(params.incoming_dtype) / sizeof(uint4);
+  for (int i = threadIdx.x; i < pieces; i += kThreads) target[i] = source[i];
+}
+
 // If few teams are left over, each chain gets the same number. Equal chains are then cut at the
 // same tokens, so heads read their interleaved gates together, and no stretch spans two chains.
-__device__ __forceinline__ int count_stretches(const ForwardParams& params, const Line& line) {
+__device__ __forceinline__ int count_stretches(const RecurrenceParams& params, const Line& line) {
   const int most = max(min(params.teams.count, line.length() / kShortestStretch), 1);
   const int chains = params.problem.sequences * params.teams.chains_in_sequence.value();
   const int left_over = divide(most, chains).remainder;
@@ -147,7 +177,7 @@ __device__ __forceinline__ int count_stretches(const ForwardParams& params, cons
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    plan_kernel(const __grid_constant__ ForwardParams params) {
+    plan_kernel(const __grid_constant__ RecurrenceParams params) {
   cudaTriggerProgrammaticLaunchCompletion();
   Shared& shared = shared_storage<Shared>();
   const Teams& teams = params.teams;
@@ -167,14 +197,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto [team, member] = teams.size.divide(blockIdx.x);
   const Cut cut = cut_of(team);
   Window window{Window::kReplayed, 0};
-  if (cut.chunk > 0) window = find_window(params, shared, cut_of(team - 1), cut, member);
+  if (cut.chunk > 0) {
+    if (params.stash != nullptr && index == 0) fetch_initial_state(params, shared, cut, member);
+    window = find_window(params, shared, cut_of(team - 1), cut, member);
+    if (params.stash != nullptr) stash_initial_state(params, shared);
+  }
   if (index == 0) params.workspace->windows[blockIdx.x] = window;
   if (blockIdx.x == 0 && index <= teams.count) params.workspace->cuts[index] = cut_of(index);
 }
 
 }  // namespace
 
-void start_plan(const ForwardParams& params, const Launch& launch) {
+void start_plan(const RecurrenceParams& params, const Launch& launch) {
   start<plan_kernel>({params.teams.blocks(), kThreads, sizeof(Shared)}, launch, params);
 }
 

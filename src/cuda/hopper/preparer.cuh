@@ -9,7 +9,7 @@
 
 namespace gdn::cuda::hopper {
 
-// One block row of G, times a factor for each row.
+// One block row of G, times a factor for each row and the stage's for each column.
 //
 // Left of the diagonal, G_ij = exp(c_i - e) exp(e - c_j), where e is c at the end of j's block.
 // Neither part exceeds one, and a block then needs two exponentials in each lane instead of eight.
@@ -18,27 +18,23 @@ class DecayRow {
   __device__ __forceinline__ DecayRow(const Stage& stage, int row)
       : stage_(stage), gate_sum_(stage.gate_sum + row * kBlock) {}
 
-  // factor exp(c)
-  __device__ __forceinline__ AlongRows<float> from_start(const AlongRows<float>& factor) const {
-    return {factor.at[0] * fast_exp2(gate_sum_.at[0]), factor.at[1] * fast_exp2(gate_sum_.at[1])};
-  }
-
-  // `columns` is to_block_end, or that times a factor for each column.
   __device__ __forceinline__ Block left_of_diagonal(const Block& block, int j,
-                                                    const AlongRows<float>& factor,
-                                                    const float* columns) const {
+                                                    const AlongRows<float>& factor) const {
     const float end = stage_.gate_sum[(j + 1) * kBlock - 1];
     const AlongRows<float> later(fast_exp2(gate_sum_.at[0] - end),
                                  fast_exp2(gate_sum_.at[1] - end));
-    return scaled_columns(scaled_rows(block, factor * later), columns + j * kBlock);
+    return scaled_columns(scaled_rows(block, factor * later),
+                          stage_.by_key[Stage::kBlockColumns] + j * kBlock);
   }
 
   // Entries above the diagonal are left for the caller to drop.
   __device__ __forceinline__ Block on_diagonal(const Block& block, int j,
                                                const AlongRows<float>& factor) const {
     const AlongColumns<float> earlier(stage_.gate_sum + j * kBlock);
-    return make_block(
-        [&](int e) { return block.x[e] * factor[e] * fast_exp2(gate_sum_[e] - earlier[e]); });
+    const AlongColumns<float> column(stage_.by_key[Stage::kColumns] + j * kBlock);
+    return make_block([&](int e) {
+      return block.x[e] * (factor[e] * column[e]) * fast_exp2(gate_sum_[e] - earlier[e]);
+    });
   }
 
  private:
@@ -47,13 +43,13 @@ class DecayRow {
 };
 
 // Without kOutputs, no task has summaries or output chunks.
-template <class P, int kKeyBlocks, bool kOutputs>
+template <class P, int kKeyBlocks, bool kOutputs, bool kReversed>
 class Preparer {
   using Q = InversePrecision<P>;
 
  public:
-  __device__ __forceinline__ Preparer(const ForwardParams& params, Stage* stages, GateWarp* gates,
-                                      int which, int warp)
+  __device__ __forceinline__ Preparer(const RecurrenceParams& params, Stage* stages,
+                                      GateWarp* gates, int which, int warp)
       : params_(params),
         p_(params.problem),
         stages_(stages),
@@ -64,7 +60,7 @@ class Preparer {
 
   __device__ __forceinline__ void run(const Task& task) {
     if constexpr (kOutputs) {
-      if (task.exchanges_states()) {
+      if (task.loads_state() || task.stores_state()) {
         step([&](Stage& stage) {
           copier_.exchange_states(stage, task);
           pass_on(stage);
@@ -80,8 +76,8 @@ class Preparer {
     if (warp_ == kGateWarp) gates_.begin(p_, task);
     for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
       if (warp_ == kGateWarp && is_mine() && chunk < task.first_chunk + 2) {
-        gates_.fetch(p_, chunk, stages_[which_].scratch);
-        gates_.park(p_, chunk, stages_[which_].scratch);
+        gates_.fetch(p_, task.place_of(chunk, kReversed), stages_[which_].scratch);
+        park_gates(task, chunk);
       }
       step([&](Stage& stage) { prepare(stage, task, chunk); });
     }
@@ -95,6 +91,10 @@ class Preparer {
 
  private:
   __device__ __forceinline__ bool is_mine() const { return cursor_.preparer() == which_; }
+
+  __device__ __forceinline__ void park_gates(const Task& task, int chunk) const {
+    gates_.park<kReversed>(p_, task.place_of(chunk, kReversed), stages_[which_].scratch);
+  }
 
   // If the next step is this preparer's, calls function(stage) once the stage is free.
   template <class Function>
@@ -117,38 +117,39 @@ class Preparer {
   __device__ __forceinline__ void prepare(Stage& stage, const Task& task, int chunk) const {
     copier_.load_keys(stage, task, chunk);
     if (warp_ == kGateWarp) {
-      gates_.fill(stage);
+      gates_.fill<P, kReversed>(stage, p_.scale);
       stage.loaded.arrive();
     }
     stage.loaded.wait(cursor_.parity());
 
     Block gram[kTileBlocks];
     hand_over();
-    start_gram<P, kKeyBlocks>(gram, stage.k, stage.k);
+    start_shared_product<P, kKeyBlocks>(gram, TileColumns(stage.k), TileColumns(stage.k));
     wgmma_commit();
     copier_.load_values(stage, task, chunk);
-    const DecayRow decay(stage, warp_);
     finish<0>(gram);
-    with_row(
-        [&]<int kRow>(std::integral_constant<int, kRow>) { invert_row<kRow>(stage, gram, decay); });
+    with_row([&]<int kRow>(std::integral_constant<int, kRow>) { invert_row<kRow>(stage, gram); });
     publish_to_async_units();
     stage.t_ready.arrive();
 
-    // The warps with short rows use their spare time on this preparer's next chunk.
-    if (warp_ == kGateWarp && chunk + 2 < task.end_chunk)
-      gates_.park(p_, chunk + 2, stages_[which_].scratch);
+    // The warps with short rows have time for this preparer's next gates, and for the queries.
+    if (warp_ == kGateWarp && chunk + 2 < task.end_chunk) park_gates(task, chunk + 2);
     copier_.prefetch(task, chunk + 2);
-
-    if (kOutputs && chunk >= task.first_output_chunk) {
-      form_p(stage);
+    if (copier_.needs_queries(task, chunk)) {
+      if (p_.normalize_qk) {
+        if (warp_ == 1 || warp_ == 2) find_query_norm(stage, (warp_ - 1) * kWarpSize + lane_id());
+        barrier_sync(own_barrier(), kWarpgroupThreads);
+      }
+      form_p(stage, task, chunk);
       publish_to_async_units();
     }
     stage.p_ready.arrive();
   }
 
-  // Named barriers: one for each stage's inverse, then one for each preparer.
-  __device__ __forceinline__ int inverse_barrier() const { return 1 + cursor_.index(); }
-  __device__ __forceinline__ int own_barrier() const { return 1 + kStages + which_; }
+  __device__ __forceinline__ int inverse_barrier() const {
+    return kInverseBarriers + cursor_.index();
+  }
+  __device__ __forceinline__ int own_barrier() const { return kPreparerBarriers + which_; }
 
   // Calls function(row), with this warp's block row as a compile-time constant.
   template <class Function>
@@ -159,32 +160,28 @@ class Preparer {
     function(std::integral_constant<int, 0>{});
   }
 
-  // With C = -strict_lower(r K K^T r . G), the inverse times beta is (1 / beta - C)^-1. Let D hold
-  // its diagonal blocks, and W = D C the rest of each row. It is then (I - W)^-1 D, and row w of
-  // Y = (I - W)^-1 follows from Y_wj = W_wj + sum over j < i < w of Y_wi W_ij.
+  // T = (I - N)^-1. Let D hold its diagonal blocks, and W = D N the rest of each row. It is then
+  // (I - W)^-1 D, and row w of Y = (I - W)^-1 follows from Y_wj = W_wj + sum over j < i < w of
+  // Y_wi W_ij.
   template <int kRow>
-  __device__ __forceinline__ void invert_row(Stage& stage, const Block (&gram)[kTileBlocks],
-                                             const DecayRow& decay) const {
-    AlongRows<float> norm(1.0F, 1.0F);
-    const float* key_columns = stage.to_block_end;
+  __device__ __forceinline__ void invert_row(Stage& stage, const Block (&gram)[kTileBlocks]) const {
+    const DecayRow decay(stage, kRow);
+    AlongRows<float> factor(-1.0F, -1.0F);
+    if constexpr (kReversed) factor = factor * AlongRows<float>(stage.beta + kRow * kBlock);
     if (p_.normalize_qk) {
-      norm = norm_factors(diagonal_of(gram[kRow]));
-      norm.store(stage.read + kRow * kBlock);
-      (norm * AlongRows<float>(stage.to_block_end + kRow * kBlock))
-          .store(stage.key_columns + kRow * kBlock);
-      key_columns = stage.key_columns;
+      const AlongRows<float> norm = norm_factors(diagonal_of(gram[kRow]));
+      factor = factor * norm;
+      float* mine = stage.by_key[lane_id() % Stage::kKeyVectors] + kRow * kBlock;
+      const AlongRows<float> product = norm * AlongRows<float>(mine);
+      mine[row_of(0)] = product.at[0];
+      mine[row_of(2)] = product.at[1];
       barrier_sync(own_barrier(), kWarpgroupThreads);
     }
-    const AlongRows<float> negated(-norm.at[0], -norm.at[1]);
 #pragma unroll
     for (int j = 0; j < kRow; ++j) {
-      stage.scratch.store(kRow, j,
-                          to_left<Q>(decay.left_of_diagonal(gram[j], j, negated, key_columns)));
+      stage.scratch.store(kRow, j, to_left<Q>(decay.left_of_diagonal(gram[j], j, factor)));
     }
-    Block corner =
-        decay.on_diagonal(gram[kRow], kRow, negated * AlongRows<float>(stage.beta + kRow * kBlock));
-    if (p_.normalize_qk) corner = scaled_columns(corner, stage.read + kRow * kBlock);
-    const Block diagonal = scaled_columns(invert_unit_lower<Q>(corner), stage.beta + kRow * kBlock);
+    const Block diagonal = invert_unit_lower<Q>(decay.on_diagonal(gram[kRow], kRow, factor));
     const Left<Q> d = to_left<Q>(diagonal);
     if constexpr (kRow + 1 < kTileBlocks) stage.scratch.store(kRow, kRow, d);
 
@@ -199,10 +196,9 @@ class Preparer {
     }
     if constexpr (kRow == 0) barrier_arrive(inverse_barrier(), kWarpgroupThreads);
 
-    stage.t.store(kRow, kRow, to_left<P>(scaled_rows(diagonal, norm)));
+    stage.t.store(kRow, kRow, to_left<P>(diagonal));
 #pragma unroll
     for (int j = kRow + 1; j < kTileBlocks; ++j) stage.t.store(kRow, j, Left<P>{});
-    decay.from_start(norm).store(stage.read + kRow * kBlock);
     if constexpr (kRow > 0) barrier_sync(inverse_barrier(), kWarpgroupThreads);
 
 #pragma unroll
@@ -213,43 +209,91 @@ class Preparer {
       y[i] = multiply(known, stage.scratch.right<Q>(i, i));
     }
 #pragma unroll
-    for (int j = kRow - 1; j >= 0; --j) stage.t.store(kRow, j, to_left<P>(scaled_rows(y[j], norm)));
+    for (int j = kRow - 1; j >= 0; --j) stage.t.store(kRow, j, to_left<P>(y[j]));
   }
 
-  // On the ordinary cores, while Q K^T has the tensor cores.
-  __device__ __forceinline__ AlongRows<float> query_norms(const Stage& stage) const {
-    float sums[4] = {};
+  // A query's factor waits in its row of P, which only the warp that needs it overwrites.
+  __device__ __forceinline__ static float& query_norm(Stage& stage, int token) {
+    return reinterpret_cast<float&>(stage.p.piece_at(token, 0));
+  }
+
+  __device__ __forceinline__ static void find_query_norm(Stage& stage, int token) {
+    float sums[2] = {};
 #pragma unroll
-    for (int j = 0; j < kKeyBlocks; ++j) {
-      const Block queries = to_block(stage.q[j / kTileBlocks].left<P>(warp_, j % kTileBlocks));
-#pragma unroll
-      for (int e = 0; e < 8; ++e) sums[e % 4] += queries.x[e] * queries.x[e];
+    for (int column = 0; column < kKeyBlocks * kBlock; column += 8) {
+      add_squares(sums, stage.q[column / kTileSide].piece_at(token, column % kTileSide));
     }
-    AlongRows<float> squares(sums[0] + sums[1], sums[2] + sums[3]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      squares.at[i % 2] += __shfl_xor_sync(kAllLanes, squares.at[i % 2], 1 + i / 2);
-    return norm_factors(squares);
+    const float norm = norm_factor(sums[0] + sums[1]);
+    query_norm(stage, token) = norm;
+    stage.query[token] *= norm;
   }
 
-  __device__ __forceinline__ void form_p(Stage& stage) const {
+  // bfloat16 has the range to sum four squares at a time itself, in half the instructions. The 32
+  // roundings in a row mostly cancel.
+  __device__ __forceinline__ static void add_squares(float (&sums)[2], uint4 piece) {
+    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+    if constexpr (std::is_same_v<P, BFloat16>) {
+      __nv_bfloat162 squares = __float2bfloat162_rn(0.0F);
+#pragma unroll
+      for (const uint32_t& word : words) {
+        const auto& pair = reinterpret_cast<const __nv_bfloat162&>(word);
+        squares = __hfma2(pair, pair, squares);
+      }
+      sums[0] += __low2float(squares);
+      sums[1] += __high2float(squares);
+    } else {
+#pragma unroll
+      for (const uint32_t word : words) {
+        const float2 pair = unpack<typename P::Element>(word);
+        sums[0] += pair.x * pair.x;
+        sums[1] += pair.y * pair.y;
+      }
+    }
+  }
+
+  // Two lanes of each quad take a row each.
+  __device__ __forceinline__ void pass_factors_on(const Stage& stage, const Task& task, int chunk,
+                                                  const AlongRows<float>& query_norm) const {
+    if (lane_id() % 4 >= 2) return;
+    const int place = task.place_of(chunk, true);
+    const int64_t record =
+        int64_t{task.first_segment + place / 2} * p_.value_heads + task.unit.head;
+    TokenFactors& factors = params_.factors[2 * record + place % 2];
+    const bool lower = lane_id() % 2 == 1;
+    const int token = warp_ * kBlock + row_of(0) + (lower ? 8 : 0);
+    // The gradient of a zero row needs its true factor.
+    const auto true_factor = [](float norm) { return norm == 0 ? rsqrtf(kNormEpsilon) : norm; };
+    const float beta = stage.beta[token];
+    const float key_norm = true_factor(stage.by_key[Stage::kColumns][token]);
+    factors.gate_sum[token] = stage.gate_sum[token];
+    factors.writer[token] = beta * key_norm;
+    factors.query[token] = p_.scale * true_factor(lower ? query_norm.at[1] : query_norm.at[0]);
+    factors.reader[token] = fabsf(beta) < kLeastAppliedBeta<P> ? -beta * key_norm : -key_norm;
+    factors.beta[token] = beta;
+  }
+
+  __device__ __forceinline__ void form_p(Stage& stage, const Task& task, int chunk) const {
     Block scores[kTileBlocks];
     hand_over();
-    start_gram<P, kKeyBlocks>(scores, stage.q, stage.k);
+    start_shared_product<P, kKeyBlocks>(scores, TileColumns(stage.q), TileColumns(stage.k));
     wgmma_commit();
-    AlongRows<float> factor(p_.scale, p_.scale);
+    AlongRows<float> norm(1.0F, 1.0F);
     if (p_.normalize_qk) {
-      const AlongRows<float> norm = query_norms(stage);
-      factor = {p_.scale * norm.at[0], p_.scale * norm.at[1]};
+      norm = {query_norm(stage, warp_ * kBlock + row_of(0)),
+              query_norm(stage, warp_ * kBlock + row_of(2))};
+      __syncwarp();
     }
+    if (kReversed && kOutputs && chunk >= task.first_output_chunk && task.unit.first_value == 0) {
+      pass_factors_on(stage, task, chunk, norm);
+      __syncwarp();
+    }
+    const AlongRows<float> factor = norm * AlongRows<float>(p_.scale, p_.scale);
     finish<0>(scores);
     with_row([&]<int kRow>(std::integral_constant<int, kRow>) {
       const DecayRow decay(stage, kRow);
-      decay.from_start(factor).store(stage.query + kRow * kBlock);
 #pragma unroll
       for (int j = 0; j < kRow; ++j) {
-        stage.p.store(kRow, j,
-                      to_left<P>(decay.left_of_diagonal(scores[j], j, factor, stage.to_block_end)));
+        stage.p.store(kRow, j, to_left<P>(decay.left_of_diagonal(scores[j], j, factor)));
       }
       stage.p.store(kRow, kRow,
                     to_left<P>(lower_triangle(decay.on_diagonal(scores[kRow], kRow, factor))));
@@ -258,13 +302,13 @@ class Preparer {
     });
   }
 
-  const ForwardParams& params_;
+  const RecurrenceParams& params_;
   const ForwardProblem& p_;
   Stage* stages_;
   int which_;
   int warp_;
   GateWarp& gates_;
-  Copier<kKeyBlocks / kTileBlocks, kOutputs> copier_;
+  Copier<kKeyBlocks / kTileBlocks, kOutputs, kReversed> copier_;
   Cursor cursor_;
 };
 

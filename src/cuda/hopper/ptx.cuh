@@ -148,27 +148,38 @@ __device__ __forceinline__ void wgmma_wait() {
   }
 
 // d (64 x 16 N) = a (64 x 16) b, plus d if kAdd. Each warp holds 16 rows of d and a. `b` describes
-// 16 rows of b in shared memory, or 16 columns of b's transpose if kTransposed.
-template <bool kAdd, bool kTransposed, class P, int N>
+// a matrix in shared memory, and the sum runs over 16 of its rows if kOverRows, or else of its
+// columns.
+template <bool kAdd, bool kOverRows, class P, int N>
 __device__ __forceinline__ void wgmma(Block (&d)[N], const Left<P>& a, uint64_t b) {
   if constexpr (N == 4) {
     GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;",
               GDN_FOUR_BLOCKS(d, 0)
-              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{!kTransposed}))
+              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRows}))
   } else {
     static_assert(N == 8);
     GDN_WGMMA("m64n128k16",
               "{" GDN_FIRST_32 ", " GDN_SECOND_32 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;",
               GDN_FOUR_BLOCKS(d, 0), GDN_FOUR_BLOCKS(d, 4)
-              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{!kTransposed}))
+              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRows}))
   }
 }
 
-// d (64 x 64) = a b^T, plus d if kAdd, for 16 columns of a and b in shared memory.
-template <bool kAdd, class P>
-__device__ __forceinline__ void wgmma(Block (&d)[4], uint64_t a, uint64_t b) {
-  GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;", GDN_FOUR_BLOCKS(d, 0)
-            : "l"(a), "l"(b), "n"(int{kAdd}))
+// The same with a in shared memory too.
+template <bool kAdd, bool kOverRowsOfA, bool kOverRowsOfB, class P, int N>
+__device__ __forceinline__ void wgmma(Block (&d)[N], uint64_t a, uint64_t b) {
+#define GDN_INPUTS "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRowsOfA}), "n"(int{kOverRowsOfB})
+  if constexpr (N == 4) {
+    GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;",
+              GDN_FOUR_BLOCKS(d, 0)
+              : GDN_INPUTS)
+  } else {
+    static_assert(N == 8);
+    GDN_WGMMA("m64n128k16", "{" GDN_FIRST_32 ", " GDN_SECOND_32 "}, %64, %65, %66, 1, 1, %67, %68;",
+              GDN_FOUR_BLOCKS(d, 0), GDN_FOUR_BLOCKS(d, 4)
+              : GDN_INPUTS)
+  }
+#undef GDN_INPUTS
 }
 
 #undef GDN_WGMMA

@@ -9,6 +9,7 @@
 #include "cuda/hopper/carrier.cuh"
 #include "cuda/hopper/pieces.cuh"
 #include "cuda/hopper/preparer.cuh"
+#include "cuda/hopper/stretch.cuh"
 
 namespace gdn::cuda::hopper {
 
@@ -17,7 +18,7 @@ class SummaryWork {
  public:
   static constexpr bool kOutputs = false;
 
-  __device__ __forceinline__ void set_up(const ForwardParams& params) {
+  __device__ __forceinline__ void set_up(const RecurrenceParams& params) {
     cudaGridDependencySynchronize();
     // From here on the plan is complete, and the main kernel may read it without waiting.
     cudaTriggerProgrammaticLaunchCompletion();
@@ -25,20 +26,20 @@ class SummaryWork {
   }
 
   template <class Preparer>
-  __device__ __forceinline__ void prepare(const ForwardParams& params, Preparer& preparer) {
+  __device__ __forceinline__ void prepare(const RecurrenceParams& params, Preparer& preparer) {
     for_each_job([&](int piece, bool is_m) {
       preparer.run(tasks_.hold(pieces_.task(params, piece, is_m)));
     });
   }
 
   template <class Carrier>
-  __device__ __forceinline__ void carry(const ForwardParams& params, Carrier& carrier) {
+  __device__ __forceinline__ void carry(const RecurrenceParams& params, Carrier& carrier) {
     for_each_job([&](int piece, bool is_m) {
       const Task& task = tasks_.hold(pieces_.task(params, piece, is_m));
       is_m ? carrier.start_from_identity() : carrier.start_from_zero();
       float decay = 1.0F;
       for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
-        decay *= carrier.template advance<false>();
+        decay *= carrier.template advance<false>(task, chunk);
       }
       carrier.store_summary(params.workspace->summaries[piece], is_m, decay);
     });
@@ -60,91 +61,44 @@ class MainWork {
  public:
   static constexpr bool kOutputs = true;
 
-  __device__ __forceinline__ void set_up(const ForwardParams& params) {
-    const int team = params.teams.size.divide(blockIdx.x).quotient;
-    const int index = threadIdx.x;
-    const Workspace* plan = params.workspace;
-    if (index < 2) {
-      cuts_[index] =
-          plan != nullptr
-              ? plan->cuts[team + index]
-              : Line(params.problem, params.teams).after(team + index, params.teams.count).at_end;
-    }
-    const Window window = plan != nullptr ? plan->windows[blockIdx.x] : Window{};
-    const bool folds = window.kind != Window::kReplayed;
-    if (folds) cudaGridDependencySynchronize();
-    if (index == 0) {
-      folds_ = folds ? plan->folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
-      first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
-    }
-    __syncthreads();
+  __device__ __forceinline__ void set_up(const RecurrenceParams& params) {
+    stretch_.set_up(params);
+    if (params.reversed && blockIdx.x == 0 && threadIdx.x == 0) *params.next_item = 0;
   }
 
   template <class Preparer>
-  __device__ __forceinline__ void prepare(const ForwardParams& params, Preparer& preparer) {
-    for_each_task(params, [&](const Task& task) { preparer.run(task); });
+  __device__ __forceinline__ void prepare(const RecurrenceParams& params, Preparer& preparer) {
+    stretch_.for_each_task(params, [&](const Task& task) { preparer.run(task); });
     preparer.drain();
-    constexpr int kWarps = 2 * kWarpgroupWarps;
-    zero_padding_rows(params.problem, blockIdx.x * kWarps + warp_id() % kWarps, gridDim.x * kWarps);
     // The stream's next work must not overtake the summary kernel.
     cudaGridDependencySynchronize();
   }
 
   template <class Carrier>
-  __device__ __forceinline__ void carry(const ForwardParams& params, Carrier& carrier) {
-    for_each_task(params, [&](const Task& task) {
-      if (task.exchanges_states()) {
-        carrier.exchange_states(params.keys_inner, task.start == Task::kInitialState);
+  __device__ __forceinline__ void carry(const RecurrenceParams& params, Carrier& carrier) {
+    // The carriers have nothing else to do until the first step is ready.
+    if (!params.reversed)
+      zero_padding_rows(params.problem, blockIdx.x * kStateWarps + warp_id(),
+                        gridDim.x * kStateWarps);
+    stretch_.for_each_task(params, [&](const Task& task) {
+      if (task.loads_state() || task.stores_state()) {
+        carrier.exchange_states(task);
       } else {
         carrier.start_from_zero();
       }
       for (int index = task.first_summary; index < task.end_summary; ++index) carrier.fold();
       if (task.first_chunk < task.end_chunk) carrier.fit_operand_range();
       for (int chunk = task.first_chunk; chunk < task.first_output_chunk; ++chunk) {
-        carrier.template advance<false>();
+        carrier.template advance<false>(task, chunk);
       }
       for (int chunk = task.first_output_chunk; chunk < task.end_chunk; ++chunk) {
-        carrier.template advance<true>();
+        carrier.template advance<true>(task, chunk);
       }
     });
   }
 
  private:
-  template <class Function>
-  __device__ __forceinline__ void for_each_task(const ForwardParams& params, Function run) {
-    for (int chain = cuts_[0].chain;; ++chain) {
-      const bool is_first = chain == cuts_[0].chain;
-      const bool is_last = chain == cuts_[1].chain;
-      // One more task, with nothing to do, takes the last final state away.
-      const bool is_past =
-          chain > cuts_[1].chain || (is_last && cuts_[1].chunk <= (is_first ? cuts_[0].chunk : 0));
-      Task task{};
-      if (!is_past) {
-        task = chain_task(params, chain, params.teams.size.divide(blockIdx.x).remainder);
-        if (is_last) task.end_chunk = cuts_[1].chunk;
-        if (is_first) {
-          if (!folds_.from_initial_state) task.start = Task::kZero;
-          task.first_summary = folds_.first;
-          task.end_summary = folds_.end;
-          task.first_chunk = first_chunk_;
-          task.first_output_chunk = cuts_[0].chunk;
-        }
-      }
-      if (!is_first && params.problem.final_state.present()) {
-        const Task& last = tasks_.held();
-        task.finished = {last.end_chunk * kChunk >= last.span.length, last.sequence, last.unit.head,
-                         last.unit.first_value};
-      }
-      run(tasks_.hold(task));
-      if (chain > cuts_[1].chain || (chain == cuts_[1].chain && tasks_.held().end_chunk == 0))
-        return;
-    }
-  }
-
-  Cut cuts_[2];
-  Folds folds_;
-  int first_chunk_;
-  TaskSlots tasks_;
+  Stretch stretch_;
 };
 
 template <class Work>
@@ -154,9 +108,9 @@ struct RecurrenceShared {
   Work work;
 };
 
-template <class P, int kKeyBlocks, class Work>
+template <class P, int kKeyBlocks, Pass kPass, class Work>
 __global__ void __launch_bounds__(kThreads, 1)
-    recurrence_kernel(const __grid_constant__ ForwardParams params) {
+    recurrence_kernel(const __grid_constant__ RecurrenceParams params) {
   static_assert(sizeof(RecurrenceShared<Work>) <= 227 * 1024);
   auto& shared = shared_storage<RecurrenceShared<Work>>();
   const int warp = warp_id();
@@ -182,33 +136,39 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < kStateWarps) {
     grow_registers<kCarrierRegisters>();
-    Carrier<P, kKeyBlocks> carrier(shared.stages, warp);
+    Carrier<P, kKeyBlocks, kPass> carrier(params, shared.stages, warp);
     shared.work.carry(params, carrier);
   } else {
     shrink_registers<kPreparerRegisters>();
-    Preparer<P, kKeyBlocks, Work::kOutputs> preparer(
+    Preparer<P, kKeyBlocks, Work::kOutputs, kPass == Pass::kReverse> preparer(
         params, shared.stages, shared.gates, warp / kWarpgroupWarps % 2, warp % kWarpgroupWarps);
     shared.work.prepare(params, preparer);
     wait_for_copies<0>();
   }
 }
 
-template <class P, int kKeyBlocks>
-void start_padded(const ForwardParams& params, const Launch& launch) {
+template <class P, int kKeyBlocks, Pass kPass>
+void start_padded(const RecurrenceParams& params, const Launch& launch) {
   const int blocks = params.teams.blocks();
   const bool planned = params.workspace != nullptr;
   if (planned) {
-    start<recurrence_kernel<P, kKeyBlocks, SummaryWork>>(
+    constexpr Pass kDirection = kPass == Pass::kSaving ? Pass::kForward : kPass;
+    start_plan(params, launch);
+    start<recurrence_kernel<P, kKeyBlocks, kDirection, SummaryWork>>(
         {blocks, kThreads, sizeof(RecurrenceShared<SummaryWork>), true}, launch, params);
   }
-  start<recurrence_kernel<P, kKeyBlocks, MainWork>>(
+  start<recurrence_kernel<P, kKeyBlocks, kPass, MainWork>>(
       {blocks, kThreads, sizeof(RecurrenceShared<MainWork>), planned}, launch, params);
 }
 
-template <class P>
-void start_recurrence(const ForwardParams& params, const Launch& launch) {
-  if (params.problem.key_dim <= kTileSide) return start_padded<P, kTileBlocks>(params, launch);
-  start_padded<P, 2 * kTileBlocks>(params, launch);
+// Training pads every K to 128, as the gradient kernel does.
+template <class P, Pass kPass>
+void start_recurrence(const RecurrenceParams& params, const Launch& launch) {
+  if constexpr (kPass == Pass::kForward) {
+    if (params.problem.key_dim <= kTileSide)
+      return start_padded<P, kTileBlocks, kPass>(params, launch);
+  }
+  start_padded<P, 2 * kTileBlocks, kPass>(params, launch);
 }
 
 }  // namespace gdn::cuda::hopper

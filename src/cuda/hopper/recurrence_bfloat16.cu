@@ -3,6 +3,7 @@
 
 namespace gdn::cuda::hopper {
 
-template void start_recurrence<BFloat16>(const ForwardParams& params, const Launch& launch);
+template void start_recurrence<BFloat16, Pass::kForward>(const RecurrenceParams&, const Launch&);
+template void start_recurrence<BFloat16, Pass::kSaving>(const RecurrenceParams&, const Launch&);
 
 }  // namespace gdn::cuda::hopper

@@ -5,18 +5,18 @@
 // is one team's chunks of one sequence. All chains are laid end to end on a line, and each team of
 // blocks takes an equal stretch of it, from one *cut* to the next.
 //
+// The reverse pass numbers each chain's chunks from the sequence's end, and is otherwise the same.
+//
 // Cuts either move to the nearest end of a chain, or stay inside chains. A block that starts inside
 // a chain needs the state there, and its Window says where that comes from.
 #pragma once
 
 #include "cuda/common/divisor.hpp"
-#include "cuda/hopper/tile.cuh"
+#include "cuda/hopper/state_image.cuh"
 
 namespace gdn::cuda::hopper {
 
 inline constexpr int kMaxBlocks = 132;
-inline constexpr int kUnitValues = 2 * kTileSide;
-inline constexpr int kMaxKeyDim = 2 * kTileSide;
 inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 
 // Costs, in chunks.
@@ -98,7 +98,8 @@ class Line {
     const int chain = sequence * tracks_ + track;
 
     const int chunk = max(into_chain - kChainCost / 2, 0);
-    const bool past_last = chunk > 0 && chunk * kChunk >= span_of(p_, sequence).length;
+    const bool past_last = chunk > 0 && (chunk * kChunk >= span_of(p_, sequence).length ||
+                                         p_.slots.read_slot(sequence) == kNoSlot);
     const bool nearer_end = 2 * into_chain > width;
     return {{chain + past_last, past_last ? 0 : chunk},
             {chain + nearer_end, 0},
@@ -134,8 +135,9 @@ struct Window {
 // A run of chunks maps the transposed state as Z -> decay Z + Z M + N. With the decay kept apart, a
 // run that writes nothing is exact. M and N are float16, with a power of two for every 16 rows.
 struct Summary {
-  Tile m[4];
-  Tile n[4];
+  using Matrix = Fragment[kStateWarps][kMaxKeyDim / kBlock];
+  Matrix m;
+  Matrix n;
   struct alignas(16) Scales {
     float m[kStateWarps];
     float n[kStateWarps];

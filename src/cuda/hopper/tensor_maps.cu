@@ -8,7 +8,7 @@
 
 #include "core/error.hpp"
 #include "cuda/common/launch.hpp"
-#include "cuda/hopper/params.hpp"
+#include "cuda/hopper/state_image.cuh"
 
 namespace gdn::cuda::hopper {
 namespace {
@@ -29,8 +29,8 @@ cuuint64_t stride_bytes(const View<4>& view, int axis) {
 }
 
 CUtensorMap encode(CUtensorMapDataType type, void* origin, const std::array<int, 5>& lengths,
-                   const std::array<cuuint64_t, 4>& strides, cuuint32_t box_width,
-                   cuuint32_t box_height) {
+                   const std::array<cuuint64_t, 4>& strides, const std::array<cuuint32_t, 5>& box,
+                   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
   static const auto encode_tiled = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -40,13 +40,12 @@ CUtensorMap encode(CUtensorMapDataType type, void* origin, const std::array<int,
   }();
   std::array<cuuint64_t, 5> wide_lengths;
   std::ranges::copy(lengths, wide_lengths.begin());
-  const cuuint32_t box[5] = {box_width, box_height, 1, 1, 1};
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult result =
-      encode_tiled(&map, type, 5, origin, wide_lengths.data(), strides.data(), box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode_tiled(&map, type, 5, origin, wide_lengths.data(), strides.data(), box.data(), steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw Error(GDN_RUNTIME_ERROR,
                 "encoding a tensor map failed with code " + std::to_string(result));
@@ -55,7 +54,7 @@ CUtensorMap encode(CUtensorMapDataType type, void* origin, const std::array<int,
 }
 
 struct OrientedStates {
-  View<4> view;  // [sequence, head, outer, inner]
+  View<4> view;  // [slot, head, outer, inner]
   int outer;
   int inner;
 };
@@ -80,21 +79,33 @@ CUtensorMap map_tokens(const View<4>& view, const ForwardProblem& p, int heads, 
                 {columns, packed ? kPackedRows : p.tokens, heads, packed ? p.tokens + 1 : 1,
                  packed ? kPackedRows + 1 : p.batch},
                 {token, stride_bytes(view, 2), token, packed ? rewind : stride_bytes(view, 0)},
-                kTileSide, kChunk);
+                {kTileSide, kChunk, 1, 1, 1});
 }
 
-bool states_suit_tma(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
+bool states_suit_tma(const View<4>& view, const ForwardProblem& p, int slots, bool keys_inner) {
   const auto [oriented, outer, inner] = orient(view, p, keys_inner);
-  return view.dtype == DType::kFloat32 && inner % 4 == 0 &&
-         suits_tma(oriented, {p.sequences, p.value_heads, outer});
+  return inner * size_of(view.dtype) % 16 == 0 &&
+         suits_tma(oriented, {slots, p.value_heads, outer});
 }
 
-CUtensorMap map_states(const View<4>& view, const ForwardProblem& p, bool keys_inner) {
+CUtensorMap map_states(const View<4>& view, const ForwardProblem& p, int slots, bool keys_inner) {
   const auto [oriented, outer, inner] = orient(view, p, keys_inner);
+  const cuuint32_t width = kSwizzledRowBytes / size_of(view.dtype);
   return encode(
-      CU_TENSOR_MAP_DATA_TYPE_UINT32, view.data, {inner, outer, p.value_heads, p.sequences, 1},
+      view.dtype == DType::kFloat32 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                    : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      view.data, {inner, outer, p.value_heads, slots, 1},
       {stride_bytes(oriented, 2), stride_bytes(oriented, 1), stride_bytes(oriented, 0), 16},
-      kStateBoxWidth, kUnitValues);
+      {width, kUnitValues, 1, 1, 1});
+}
+
+CUtensorMap map_fragments(const SegmentMatrices& m, int segments, int box_columns) {
+  constexpr int kElements = kBlock * kBlock;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16, m.data,
+                {kElements, m.columns, m.rows, m.heads, segments},
+                {kFragmentBytes, m.row_bytes(), m.row_bytes() * m.rows, m.bytes(1)},
+                {kElements, static_cast<cuuint32_t>(box_columns), kUnitValues / kBlock, 1, 1},
+                CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace gdn::cuda::hopper

@@ -1,12 +1,15 @@
 // 64 x 64 tiles of 16-bit elements in the layout that TMA and wgmma share, and products of them.
 #pragma once
 
+#include "cuda/common/fragment.cuh"
+#include "cuda/common/scalars.cuh"
 #include "cuda/hopper/ptx.cuh"
 
 namespace gdn::cuda::hopper {
 
 inline constexpr int kTileSide = 64;
 inline constexpr int kTileBlocks = kTileSide / kBlock;
+inline constexpr int kSwizzledRowBytes = 128;
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 
@@ -42,6 +45,22 @@ struct Tile {
     store_matrices<true>(address(i, j, quarters_across()), block.plane[0]);
   }
 
+  // One block row of this tile and of those after it. All their blocks share four addresses, where
+  // left() would keep one in a register for each.
+  class BlockRow {
+   public:
+    __device__ __forceinline__ BlockRow(const Tile& first, int i)
+        : address_(first.address(i, 0, quarters_down())) {}
+
+    template <class P>
+    __device__ __forceinline__ Left<P> left(int tiles_on, int j) const {
+      return load<Left<P>, false>((address_ ^ j * 32) + tiles_on * sizeof(Tile));
+    }
+
+   private:
+    uint32_t address_;
+  };
+
  private:
   __device__ __forceinline__ uint32_t address(int i, int j, LanePlace place) const {
     const uint32_t in_first_block = place.row * 128 + (place.column / 8 ^ lane_id() % 8) * 16;
@@ -56,59 +75,93 @@ struct Tile {
   }
 };
 
-// How wgmma finds a matrix: its address, the distance between tiles, the distance between groups of
-// eight rows (all in 16-byte units), and the 128-byte swizzle.
+// Loads a tile of a tensor that TMA cannot follow, with zeros outside the span and past `columns`.
+// The caller is one of kThreads consecutive threads that share the work.
+template <int kThreads>
+__device__ __forceinline__ void gather_tile(Tile& tile, const View<4>& view, int columns,
+                                            const Span& span, int chunk, int head,
+                                            int first_column) {
+  const int first = chunk * kChunk;
+  const auto* origin = static_cast<const uint16_t*>(view.data) +
+                       view.offset(span.batch, span.begin + first, head, first_column);
+  const bool tokens_adjacent = view.stride[1] == 1;
+#pragma unroll 1
+  for (int i = threadIdx.x % kThreads; i < kChunk * 8; i += kThreads) {
+    const int row = tokens_adjacent ? i % kChunk : i / 8;
+    const int column = 8 * (tokens_adjacent ? i / kChunk : i % 8);
+    tile.piece_at(row, column) =
+        gather_piece(origin + row * view.stride[1] + column * view.stride[3], view.stride[3],
+                     first + row < span.length ? columns - first_column - column : 0);
+  }
+}
+
+// How wgmma finds a matrix in shared memory: its address, two distances that depend on the layout,
+// and the swizzle.
+template <int kLeadingBytes, int kStrideBytes, bool kSwizzled>
 class Descriptor {
  public:
-  __device__ __forceinline__ explicit Descriptor(const Tile* tiles)
-      : low_(shared_address(tiles) / 16 % (1 << 14) | sizeof(Tile) / 16 << 16) {
+  __device__ __forceinline__ explicit Descriptor(const void* matrix)
+      : low_(shared_address(matrix) / 16 % (1 << 14) | kLeadingBytes / 16 << 16) {
     pin(low_);  // or descriptors outlive their product, in the hope of another use
   }
 
-  __device__ __forceinline__ uint64_t at_block_column(int j) const {
-    return at(j / kTileBlocks * sizeof(Tile) + j % kTileBlocks * 32);
+  __device__ __forceinline__ uint64_t at(uint32_t bytes) const {
+    return uint64_t{kSwizzled} << 62 | uint64_t{kStrideBytes / 16} << 32 | (low_ + bytes / 16);
   }
-  __device__ __forceinline__ uint64_t at_block_row(int i) const { return at(i * kBlock * 128); }
 
  private:
-  __device__ __forceinline__ uint64_t at(uint32_t bytes) const {
-    return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (low_ + bytes / 16);
-  }
-
   uint32_t low_;
 };
 
-// Each of these starts a product for the whole warpgroup. wgmma_commit() closes a group of them,
-// and finish() waits for it.
+// Operands, named for the axis that the product sums over. step(i) is block i along that axis.
 
-// d = a b^T, plus d if kAdd. b has 64 rows.
-template <bool kAdd, class P, int kSteps>
-__device__ __forceinline__ void start_times_transposed(Block (&d)[kTileBlocks],
-                                                       Left<P> (&a)[kSteps], const Tile* b) {
-  const Descriptor matrix(b);
-  wgmma<kAdd, true>(d, a[0], matrix.at_block_column(0));
+// The distances are between tiles, and between groups of eight rows.
+using TileDescriptor = Descriptor<sizeof(Tile), 8 * kSwizzledRowBytes, true>;
+
+struct TileColumns : TileDescriptor {
+  static constexpr bool kOverRows = false;
+  using TileDescriptor::TileDescriptor;
+  __device__ __forceinline__ uint64_t step(int j) const {
+    return at(j / kTileBlocks * sizeof(Tile) + j % kTileBlocks * 32);
+  }
+};
+
+struct TileRows : TileDescriptor {
+  static constexpr bool kOverRows = true;
+  using TileDescriptor::TileDescriptor;
+  __device__ __forceinline__ uint64_t step(int i) const {
+    return at(i * kBlock * kSwizzledRowBytes);
+  }
+};
+
+// The distances are between a fragment's quarters, down and across.
+template <int kColumns>
+struct FragmentRows : Descriptor<sizeof(Fragment) / 4, sizeof(Fragment) / 2, false> {
+  static constexpr bool kOverRows = true;
+  __device__ __forceinline__ explicit FragmentRows(const Fragment (*rows)[kColumns],
+                                                   int first_column = 0)
+      : Descriptor(*rows + first_column) {}
+  __device__ __forceinline__ uint64_t step(int i) const {
+    return at(i * kColumns * sizeof(Fragment));
+  }
+};
+
+// These start d = a b, plus d if kAdd, for the whole warpgroup. wgmma_commit() closes a group of
+// products, and finish() waits for it.
+
+template <bool kAdd, class P, int N, int kSteps, class B>
+__device__ __forceinline__ void start_product(Block (&d)[N], Left<P> (&a)[kSteps], const B& b) {
+  wgmma<kAdd, B::kOverRows>(d, a[0], b.step(0));
 #pragma unroll
-  for (int j = 1; j < kSteps; ++j) wgmma<true, true>(d, a[j], matrix.at_block_column(j));
+  for (int i = 1; i < kSteps; ++i) wgmma<true, B::kOverRows>(d, a[i], b.step(i));
 }
 
-// d = a b, plus d if kAdd.
-template <bool kAdd, class P, int N, int kSteps>
-__device__ __forceinline__ void start_times(Block (&d)[N], Left<P> (&a)[kSteps], const Tile* b) {
-  const Descriptor matrix(b);
-  wgmma<kAdd, false>(d, a[0], matrix.at_block_row(0));
+template <class P, int kSteps, int N, class A, class B>
+__device__ __forceinline__ void start_shared_product(Block (&d)[N], const A& a, const B& b) {
+  wgmma<false, A::kOverRows, B::kOverRows, P>(d, a.step(0), b.step(0));
 #pragma unroll
-  for (int i = 1; i < kSteps; ++i) wgmma<true, false>(d, a[i], matrix.at_block_row(i));
-}
-
-// d = a b^T, for a and b of 64 rows and kSteps blocks of columns.
-template <class P, int kSteps>
-__device__ __forceinline__ void start_gram(Block (&d)[kTileBlocks], const Tile* a, const Tile* b) {
-  const Descriptor left(a);
-  const Descriptor right(b);
-  wgmma<false, P>(d, left.at_block_column(0), right.at_block_column(0));
-#pragma unroll
-  for (int j = 1; j < kSteps; ++j)
-    wgmma<true, P>(d, left.at_block_column(j), right.at_block_column(j));
+  for (int i = 1; i < kSteps; ++i)
+    wgmma<true, A::kOverRows, B::kOverRows, P>(d, a.step(i), b.step(i));
 }
 
 // wgmma runs in the background, which the compiler does not know. These two pin the registers, so
