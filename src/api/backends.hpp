@@ -24,25 +24,15 @@ class CpuBackends {
 
   template <class Problem>
   size_t workspace_bytes(gdn_backend /*backend*/, const Problem& problem) const {
-    if constexpr (kPending<Problem>) {
-      fail(GDN_UNSUPPORTED, "no CPU kernel yet");
-    } else {
-      return backend_.workspace_bytes(problem);
-    }
+    return backend_.workspace_bytes(problem);
   }
 
   template <class Problem>
   void run(gdn_backend /*backend*/, const Problem& problem, void* workspace) const {
-    if constexpr (!kPending<Problem>) backend_.run(problem, workspace);
+    backend_.run(problem, workspace);
   }
 
  private:
-  template <class Problem>
-  static constexpr bool kPending = requires(Problem p) {
-    p.activation;
-  }
-  || requires(Problem p) { p.d_y; };
-
   cpu::Backend backend_;
 };
 

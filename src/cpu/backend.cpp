@@ -1,4 +1,4 @@
-// Schedules the operations that are one kernel: all but the backward pass.
+// Schedules the chunked and recurrent operators, and the stages.
 #include "cpu/backend.hpp"
 
 #include <type_traits>

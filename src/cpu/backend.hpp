@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/layer_problem.hpp"
 #include "core/problem.hpp"
 #include "cpu/instruction_sets.hpp"
 
@@ -28,6 +29,15 @@ class Backend {
   // The backward pass also keeps a state for every few hundred tokens.
   size_t workspace_bytes(const BackwardProblem& b) const;
   void run(const BackwardProblem& b, void* workspace) const;
+
+  size_t workspace_bytes(const ConvProblem& p) const;
+  void run(const ConvProblem& p, void* workspace) const;
+  size_t workspace_bytes(const ConvBackwardProblem& b) const;
+  void run(const ConvBackwardProblem& b, void* workspace) const;
+  size_t workspace_bytes(const NormProblem& p) const;
+  void run(const NormProblem& p, void* workspace) const;
+  size_t workspace_bytes(const NormBackwardProblem& b) const;
+  void run(const NormBackwardProblem& b, void* workspace) const;
 
  private:
   const InstructionSet& instruction_set_;

@@ -101,14 +101,6 @@ class Schedule {
     run_tasks<Problem>(kernels_, Problem{b_}, grid, threads_, scratch, complete);
   }
 
-  static void store_parameter(const View<1>& view, int head, double value) {
-    if (!view.present()) return;
-    with_format(view.dtype, [&]<class Format>(Format) {
-      static_cast<typename Format::Storage*>(view.data)[view.offset(head)] =
-          Format::encode(static_cast<float>(value));
-    });
-  }
-
   void sum_parameter_terms() const {
     const KernelFloatMode mode;
     for (int head = 0; head < p_.value_heads; ++head) {

@@ -13,4 +13,13 @@ template <class Visit>
   visit(Float32{});
 }
 
+// One element of a parameter's gradient, if that is wanted.
+inline void store_parameter(const View<1>& view, int index, double value) {
+  if (!view.present()) return;
+  with_format(view.dtype, [&]<class Format>(Format) {
+    static_cast<typename Format::Storage*>(view.data)[view.offset(index)] =
+        Format::encode(static_cast<float>(value));
+  });
+}
+
 }  // namespace gdn::cpu

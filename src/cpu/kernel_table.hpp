@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/layer_problem.hpp"
 #include "core/problem.hpp"
 
 namespace gdn::cpu {
@@ -16,12 +17,20 @@ inline constexpr int kColumnBlock = 32;
 // Value heads of one group that a task may take together.
 inline constexpr int kMostHeads = 4;
 
+// Channels of the convolution that a task may take.
+inline constexpr int kMostChannels = 512;
+
 constexpr int round_up(int count, int step) { return ceil_div(count, step) * step; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 // The tokens of `sequence` from `offset` on, `length` at most.
 constexpr Span chunk_of(Span sequence, int offset, int length) {
   return {sequence.batch, sequence.begin + offset, smaller(sequence.length - offset, length)};
+}
+
+// A [B, T, D] tensor as [B, T, 1, D].
+constexpr View<4> as_one_head(const View<3>& view) {
+  return {view.data, view.dtype, {view.stride[0], view.stride[1], 0, view.stride[2]}};
 }
 
 constexpr int group_size(const ForwardProblem& p) { return p.value_heads / p.key_heads; }
@@ -88,6 +97,10 @@ struct StateScanProblem : SegmentedProblem {};
 struct AdjointScanProblem : SegmentedProblem {};
 struct GradientsProblem : SegmentedProblem {};
 
+struct NormGradientsProblem : NormBackwardProblem {
+  float* weight_sums = nullptr;  // [task, padded column]: each task's part of d_weight
+};
+
 template <class Problem>
 struct Kernel {
   size_t (*scratch_floats)(const Problem& problem);
@@ -103,7 +116,11 @@ struct KernelTable : Kernel<ForwardProblem>,
                      Kernel<WyMatrixProblem>,
                      Kernel<RecomputeWuProblem>,
                      Kernel<ChunkStateProblem>,
-                     Kernel<ChunkOutputProblem> {};
+                     Kernel<ChunkOutputProblem>,
+                     Kernel<ConvProblem>,
+                     Kernel<ConvBackwardProblem>,
+                     Kernel<NormProblem>,
+                     Kernel<NormGradientsProblem> {};
 
 namespace baseline {
 extern const KernelTable kKernels;

@@ -22,8 +22,8 @@ void zero_rows(const View<Rank>& view, Span span, int head, int first_column = 0
 }
 
 // The tokens before the first packed sequence and after the last.
-template <int Rank>
-void zero_padding(const ForwardProblem& p, const View<Rank>& view, int heads, int columns = 1) {
+template <class Problem, int Rank>
+void zero_padding(const Problem& p, const View<Rank>& view, int heads, int columns = 1) {
   if (!p.cu_seqlens.present() || !view.present()) return;
   const int end = packed_offset(p, p.sequences);
   for (int head = 0; head < heads; ++head) {

@@ -41,15 +41,17 @@ struct Grid {
 };
 
 // How many sequences as long as the longest the batch amounts to. It reads the packed offsets.
-inline int full_sequences(const ForwardProblem& p) {
+template <class Problem>
+int full_sequences(const Problem& p) {
   if (!p.cu_seqlens.present()) return p.sequences;
   int longest = 1;
   for (int n = 0; n < p.sequences; ++n) longest = std::max(longest, span_of(p, n).length);
   return std::max(1, (packed_offset(p, p.sequences) - packed_offset(p, 0)) / longest);
 }
 
-// Takes a grid of whole heads, and gives it the slabs and bundles that finish soonest if it has
-// `full_rows` equal rows. Heads in a bundle share the work on q and k, and slabs each repeat it.
+// Takes a grid of the widest slabs, and gives it the slabs and bundles that finish soonest if it
+// has `full_rows` equal rows. Heads in a bundle share the work on q and k, and slabs each repeat
+// it.
 inline Grid divided(const Grid& whole, int full_rows, int threads, int group = 1) {
   constexpr int kKeyWork = 20;  // as a count of value columns
   const auto time = [&](Grid grid) {
@@ -59,7 +61,7 @@ inline Grid divided(const Grid& whole, int full_rows, int threads, int group = 1
   Grid best = whole;
   for (int bundle = 1; bundle <= kMostHeads; ++bundle) {
     if (group % bundle != 0) continue;
-    for (int slab = round_up(whole.value_dim, kColumnBlock); slab > 0; slab -= kColumnBlock) {
+    for (int slab = round_up(whole.slab_columns, kColumnBlock); slab > 0; slab -= kColumnBlock) {
       const Grid grid{whole.rows, whole.heads / bundle, whole.value_dim, slab, bundle};
       if (time(grid) < time(best)) best = grid;
     }

@@ -1,4 +1,4 @@
-// What a call's options do to its gates, keys and queries before the rule sees them.
+// Activations, and what a call's options do to gates, keys and queries before the rule sees them.
 #pragma once
 
 #include <cmath>
@@ -8,6 +8,18 @@
 namespace gdn::cpu::GDN_ISA {
 
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+struct Activated {
+  Vector value;
+  Vector slope;
+};
+
+[[gnu::always_inline]] inline Activated activate(Activation activation, Vector x) {
+  if (activation == Activation::kNone) return {x, Vector{} + 1};
+  const Vector s = 1 / (1 + exp(-x));
+  if (activation == Activation::kSigmoid) return {s, s * (1 - s)};
+  return {x * s, s * (1 + x * (1 - s))};
+}
 
 // Of one value head. A slope is the derivative by the raw value.
 class Activations {

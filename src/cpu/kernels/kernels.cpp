@@ -4,7 +4,9 @@
 // kernels call nothing outside their namespace but libm and functions small enough to be inlined.
 #include "cpu/kernel_table.hpp"
 #include "cpu/kernels/backward.hpp"
+#include "cpu/kernels/convolution.hpp"
 #include "cpu/kernels/forward.hpp"
+#include "cpu/kernels/norm.hpp"
 #include "cpu/kernels/recurrent.hpp"
 #include "cpu/kernels/stages.hpp"
 
@@ -29,8 +31,9 @@ constexpr Kernel<Problem> kernel() {
 }  // namespace
 
 constinit const KernelTable kKernels{
-    kernel<Forward>(),    kernel<Recurrent>(),  kernel<StateScan>(), kernel<AdjointScan>(),
-    kernel<Gradients>(),  kernel<Cumsum>(),     kernel<WyMatrix>(),  kernel<RecomputeWu>(),
-    kernel<ChunkState>(), kernel<ChunkOutput>()};
+    kernel<Forward>(),    kernel<Recurrent>(),   kernel<StateScan>(), kernel<AdjointScan>(),
+    kernel<Gradients>(),  kernel<Cumsum>(),      kernel<WyMatrix>(),  kernel<RecomputeWu>(),
+    kernel<ChunkState>(), kernel<ChunkOutput>(), kernel<Conv>(),      kernel<ConvBackward>(),
+    kernel<Norm>(),       kernel<NormBackward>()};
 
 }  // namespace gdn::cpu::GDN_ISA

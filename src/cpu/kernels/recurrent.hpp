@@ -93,10 +93,6 @@ class Recurrent {
     step_keys_first<kValueDecay>(token_, state, next);
   }
 
-  static void fill(Tile tile, float value) {
-    for (int at = 0; at < tile.columns; ++at) tile.data[at] = value;
-  }
-
   // exp(gates + shared)
   static void load_decays(const Slice& gates, float shared, Tile decays) {
     load(gates, decays);

@@ -6,6 +6,17 @@
 
 namespace gdn::cpu::GDN_ISA {
 
+// These two are for a sequence that is not skipped, and may give kNoSlot.
+inline int initial_slot(const StateSlots& slots, int sequence) {
+  return slots.reads_state(sequence) ? slots.read_slot(sequence) : kNoSlot;
+}
+
+// The checkpoint after so many tokens.
+inline int slot_after(const StateSlots& slots, int sequence, int tokens) {
+  if (!slots.checkpoints.present() || tokens % slots.checkpoint_interval != 0) return kNoSlot;
+  return slots.checkpoint_slot(sequence, tokens / slots.checkpoint_interval - 1);
+}
+
 // The task's columns of one row of a state tensor. Its data is null for kNoSlot.
 inline Slice state_slice(const ForwardProblem& p, const View<4>& view, int slot, const Task& task) {
   if (slot == kNoSlot || !view.present()) return {};
@@ -19,9 +30,7 @@ struct SequenceStates {
   const Task& task;
 
   Slice initial() const {
-    const int slot =
-        p.slots.reads_state(task.sequence) ? p.slots.read_slot(task.sequence) : kNoSlot;
-    return state_slice(p, p.initial_state, slot, task);
+    return state_slice(p, p.initial_state, initial_slot(p.slots, task.sequence), task);
   }
 
   Slice last() const {
@@ -29,10 +38,7 @@ struct SequenceStates {
   }
 
   Slice checkpoint_after(int tokens) const {
-    const int interval = p.slots.checkpoint_interval;
-    if (!p.slots.checkpoints.present() || tokens % interval != 0) return {};
-    return state_slice(p, p.final_state,
-                       p.slots.checkpoint_slot(task.sequence, tokens / interval - 1), task);
+    return state_slice(p, p.final_state, slot_after(p.slots, task.sequence, tokens), task);
   }
 };
 

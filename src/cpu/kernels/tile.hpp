@@ -43,11 +43,13 @@ class Arena {
   size_t used_ = 0;
 };
 
-inline void fill_zero(Tile tile) {
+inline void fill(Tile tile, float value) {
   for (int row = 0; row < tile.rows; ++row) {
-    for (int at = 0; at < tile.columns; at += kLanes) vector_at(tile[row] + at) = Vector{};
+    for (int at = 0; at < tile.columns; at += kLanes) vector_at(tile[row] + at) = Vector{} + value;
   }
 }
+
+inline void fill_zero(Tile tile) { fill(tile, 0); }
 
 inline void scale_row(Tile tile, int row, float factor) {
   for (int at = 0; at < tile.columns; at += kLanes) vector_at(tile[row] + at) *= factor;
