@@ -32,6 +32,12 @@ enum class Backend : gdn_backend {
   kHopper = GDN_BACKEND_HOPPER,
 };
 
+enum class Activation : gdn_activation {
+  kNone = GDN_ACTIVATION_NONE,
+  kSilu = GDN_ACTIVATION_SILU,
+  kSigmoid = GDN_ACTIVATION_SIGMOID,
+};
+
 // A device is this or a CUDA ordinal.
 inline constexpr int kCpu = GDN_DEVICE_CPU;
 
@@ -182,6 +188,40 @@ struct Gradients {
   Tensor d_dt_bias{};
 };
 
+// The optional arguments of causal_conv1d, which its backward pass takes again.
+struct ConvOptions {
+  ConstTensor bias{};
+  Activation activation = Activation::kNone;
+  ConstTensor initial_state{};
+  Tensor final_state{};
+  ConstTensor cu_seqlens{};
+  StateSlots slots{};
+};
+
+// Only d_y and d_x are required.
+struct ConvGradients {
+  ConstTensor d_y{};
+  ConstTensor d_final_state{};
+  Tensor d_x{};
+  Tensor d_weight{};
+  Tensor d_bias{};
+  Tensor d_initial_state{};
+};
+
+// The optional arguments of gated_rms_norm, which its backward pass takes again.
+struct NormOptions {
+  std::optional<float> epsilon{};
+  Activation activation = Activation::kSilu;  // of z, if there is one
+};
+
+// Only d_y and d_x are required.
+struct NormGradients {
+  ConstTensor d_y{};
+  Tensor d_x{};
+  Tensor d_z{};
+  Tensor d_weight{};
+};
+
 namespace detail {
 
 inline void check(gdn_status status) {
@@ -239,6 +279,33 @@ inline gdn_chunk_gated_delta_rule_args chunk_args(const ConstTensor& q, const Co
   args.batch_invariant = options.batch_invariant;
   args.saved = options.saved.get();
   return args;
+}
+
+inline gdn_causal_conv1d_args conv_args(const ConstTensor& x, const ConstTensor& weight,
+                                        const gdn_tensor* y, const ConvOptions& options,
+                                        const gdn_state_slots& slots) {
+  return {sizeof(gdn_causal_conv1d_args),
+          x.get(),
+          weight.get(),
+          options.bias.get(),
+          options.initial_state.get(),
+          options.cu_seqlens.get(),
+          y,
+          options.final_state.get(),
+          &slots,
+          gdn_activation(options.activation)};
+}
+
+inline gdn_gated_rms_norm_args norm_args(const ConstTensor& x, const ConstTensor& z,
+                                         const ConstTensor& weight, const gdn_tensor* y,
+                                         const NormOptions& options) {
+  return {sizeof(gdn_gated_rms_norm_args),
+          x.get(),
+          z.get(),
+          weight.get(),
+          y,
+          options.epsilon ? &*options.epsilon : nullptr,
+          gdn_activation(z.get() != nullptr ? options.activation : Activation::kNone)};
 }
 
 template <class Args>
@@ -326,6 +393,52 @@ auto fused_recurrent_gated_delta_rule(const ConstTensor& q, const ConstTensor& k
   args.o = o.get();
   return detail::Operation{gdn_fused_recurrent_gated_delta_rule,
                            gdn_fused_recurrent_gated_delta_rule_plan, args}(how, o);
+}
+
+template <class How = Context>
+auto causal_conv1d(const ConstTensor& x, const ConstTensor& weight, const Tensor& y,
+                   const ConvOptions& options = {}, const How& how = {}) {
+  const gdn_state_slots slots = detail::to_c(options.slots);
+  const auto args = detail::conv_args(x, weight, y.get(), options, slots);
+  return detail::Operation{gdn_causal_conv1d, gdn_causal_conv1d_plan, args}(how, y);
+}
+
+template <class How = Context>
+auto causal_conv1d_backward(const ConstTensor& x, const ConstTensor& weight,
+                            const ConvGradients& gradients, const ConvOptions& options = {},
+                            const How& how = {}) {
+  const gdn_state_slots slots = detail::to_c(options.slots);
+  const auto forward = detail::conv_args(x, weight, nullptr, options, slots);
+  const gdn_causal_conv1d_backward_args args{sizeof args,
+                                             &forward,
+                                             gradients.d_y.get(),
+                                             gradients.d_final_state.get(),
+                                             gradients.d_x.get(),
+                                             gradients.d_weight.get(),
+                                             gradients.d_bias.get(),
+                                             gradients.d_initial_state.get()};
+  return detail::Operation{gdn_causal_conv1d_backward, gdn_causal_conv1d_backward_plan, args}(
+      how, gradients.d_x);
+}
+
+// An empty z means no gate, and an empty weight ones.
+template <class How = Context>
+auto gated_rms_norm(const ConstTensor& x, const ConstTensor& z, const ConstTensor& weight,
+                    const Tensor& y, const NormOptions& options = {}, const How& how = {}) {
+  const auto args = detail::norm_args(x, z, weight, y.get(), options);
+  return detail::Operation{gdn_gated_rms_norm, gdn_gated_rms_norm_plan, args}(how, y);
+}
+
+template <class How = Context>
+auto gated_rms_norm_backward(const ConstTensor& x, const ConstTensor& z, const ConstTensor& weight,
+                             const NormGradients& gradients, const NormOptions& options = {},
+                             const How& how = {}) {
+  const auto forward = detail::norm_args(x, z, weight, nullptr, options);
+  const gdn_gated_rms_norm_backward_args args{sizeof args,         &forward,
+                                              gradients.d_y.get(), gradients.d_x.get(),
+                                              gradients.d_z.get(), gradients.d_weight.get()};
+  return detail::Operation{gdn_gated_rms_norm_backward, gdn_gated_rms_norm_backward_plan, args}(
+      how, gradients.d_x);
 }
 
 template <class How = Context>

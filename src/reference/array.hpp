@@ -46,4 +46,8 @@ struct Array {
   std::vector<double> values;
 };
 
+inline Array zeros_like(const Array& array) {
+  return array.present() ? Array(array.shape) : Array();
+}
+
 }  // namespace gdn::reference

@@ -132,8 +132,6 @@ void through_fused_options(const TokenLoop& loop, int64_t row, Gradients& d) {
   }
 }
 
-Array zeros_like(const Array& array) { return array.present() ? Array(array.shape) : Array(); }
-
 }  // namespace
 
 Gradients backward(const ForwardInputs& inputs, const Array& d_o, const Array& d_final_state) {

@@ -41,15 +41,14 @@ void run_strand(const TokenLoop& loop, const Strand& strand, int64_t interval,
 
 }  // namespace
 
-std::vector<Rows> sequences_of(const ForwardInputs& inputs) {
+std::vector<Rows> sequences_of(const Array& tokens, const Array& offsets) {
   std::vector<Rows> sequences;
-  const Array& offsets = inputs.cu_seqlens;
   for (int64_t n = 0; n + 1 < offsets.size(); ++n) {
     sequences.push_back({static_cast<int64_t>(offsets(n)), static_cast<int64_t>(offsets(n + 1))});
   }
-  const int64_t tokens = inputs.q.shape[1];
-  for (int64_t b = 0; b < inputs.q.shape[0] && !offsets.present(); ++b) {
-    sequences.push_back({b * tokens, (b + 1) * tokens});
+  const int64_t length = tokens.shape[1];
+  for (int64_t b = 0; b < tokens.shape[0] && !offsets.present(); ++b) {
+    sequences.push_back({b * length, (b + 1) * length});
   }
   return sequences;
 }

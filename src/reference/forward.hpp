@@ -30,7 +30,12 @@ struct Rows {
   int64_t end;
 };
 
-std::vector<Rows> sequences_of(const ForwardInputs& inputs);
+// `tokens` is any [B, T, ...] array, and the offsets may be left out.
+std::vector<Rows> sequences_of(const Array& tokens, const Array& offsets);
+
+inline std::vector<Rows> sequences_of(const ForwardInputs& inputs) {
+  return sequences_of(inputs.q, inputs.cu_seqlens);
+}
 
 ForwardOutputs forward(const ForwardInputs& inputs, int64_t checkpoint_interval = 0);
 

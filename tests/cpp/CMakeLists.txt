@@ -12,6 +12,7 @@ add_executable(gdn_tests
   forward_test.cpp
   gpu_test.cpp
   judge_test.cpp
+  layer_test.cpp
   long_sequence_test.cpp
   numerics_test.cpp
   packing_test.cpp

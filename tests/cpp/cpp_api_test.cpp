@@ -5,6 +5,7 @@
 
 #include "gated_delta/gated_delta.hpp"
 #include "random_case.hpp"
+#include "support/layer_case.hpp"
 #include "support/stage_case.hpp"
 
 namespace gdn::support {
@@ -92,6 +93,43 @@ TEST(CppApi, ServingWithRandomOptions) {
                                          wrap(a.o), options);
     EXPECT_EQ(decode.verify().failure, "") << decode.inputs.summary();
   }
+}
+
+TEST(CppApi, Convolution) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    const ConvCall call(pass, ConvCase(GDN_FLOAT32, {1, 20, 6, 4, 3, {0, 5, 20}}), {});
+    const auto& a = call.args;
+    const auto& d = call.backward;
+    const gd::ConvOptions options{wrap(a.bias), gd::Activation::kSilu, wrap(a.initial_state),
+                                  wrap(a.final_state), wrap(a.cu_seqlens)};
+    if (pass == Pass::kForward) {
+      gd::causal_conv1d(wrap(a.x), wrap(a.weight), wrap(a.y), options);
+    } else {
+      gd::causal_conv1d_backward(wrap(a.x), wrap(a.weight),
+                                 {wrap(d.d_y), wrap(d.d_final_state), wrap(d.d_x), wrap(d.d_weight),
+                                  wrap(d.d_bias), wrap(d.d_initial_state)},
+                                 options);
+    }
+    EXPECT_EQ(call.verify().failure, "");
+  }
+}
+
+TEST(CppApi, Norm) {
+  NormCase c(GDN_FLOAT32);
+  c.epsilon = 0.5F;
+  c.activation = Activation::kSigmoid;
+  const NormCall backward(Pass::kBackward, c, {});
+  const auto& d = backward.backward;
+  gd::gated_rms_norm_backward(wrap(d.forward->x), wrap(d.forward->z), wrap(d.forward->weight),
+                              {wrap(d.d_y), wrap(d.d_x), wrap(d.d_z), wrap(d.d_weight)},
+                              {c.epsilon, gd::Activation::kSigmoid});
+  EXPECT_EQ(backward.verify().failure, "");
+
+  c.z = {};
+  const NormCall ungated(Pass::kForward, c, {});
+  gd::gated_rms_norm(wrap(ungated.args.x), {}, wrap(ungated.args.weight), wrap(ungated.args.y),
+                     {c.epsilon});
+  EXPECT_EQ(ungated.verify().failure, "");
 }
 
 TEST(CppApi, Stages) {

@@ -2,11 +2,13 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <tuple>
 
 #include "arrays.hpp"
 #include "cases.hpp"
+#include "support/layer_case.hpp"
 
 namespace gdn::support {
 namespace {
@@ -31,6 +33,27 @@ double dot(const Array& a, const Array& b) {
   return std::inner_product(a.values.begin(), a.values.end(), b.values.begin(), 0.0);
 }
 
+// Compares the gradient of each input that is present with the loss's slope in random directions.
+void expect_finite_differences(
+    const std::function<double()>& loss,
+    std::initializer_list<std::tuple<const char*, Array&, const Array&>> inputs) {
+  constexpr double kStep = 1e-6;
+  Random random(3);
+  for (const auto& [name, input, gradient] : inputs) {
+    for (int trial = 0; trial < 3 && input.present(); ++trial) {
+      const Array direction = random.gaussian(input.shape);
+      add(input, direction, kStep);
+      const double above = loss();
+      add(input, direction, -2 * kStep);
+      const double below = loss();
+      add(input, direction, kStep);
+      EXPECT_NEAR((above - below) / (2 * kStep), dot(gradient, direction),
+                  1e-6 * std::sqrt(dot(gradient, gradient)))
+          << name;
+    }
+  }
+}
+
 // The sequences span several of the oracle's blocks of tokens, and V several of its strands.
 TEST(Oracle, GradientsAgreeWithFiniteDifferences) {
   for (const bool fused : {false, true}) {
@@ -42,30 +65,57 @@ TEST(Oracle, GradientsAgreeWithFiniteDifferences) {
       const reference::ForwardOutputs out = reference::forward(c);
       return dot(out.o, c.d_o) + dot(out.final_state, c.d_final_state);
     };
-    const std::tuple<const char*, Array&, const Array&> inputs[] = {
-        {"q", c.q, d.q},
-        {"k", c.k, d.k},
-        {"v", c.v, d.v},
-        {"g", c.g, d.g},
-        {"beta", c.beta, d.beta},
-        {"S0", c.initial_state, d.initial_state},
-        {"A_log", c.a_log, d.a_log},
-        {"dt_bias", c.dt_bias, d.dt_bias}};
-    Random random(3);
-    for (const auto& [name, input, gradient] : inputs) {
-      for (int trial = 0; trial < 3 && input.present(); ++trial) {
-        constexpr double kStep = 1e-6;
-        const Array direction = random.gaussian(input.shape);
-        add(input, direction, kStep);
-        const double above = loss();
-        add(input, direction, -2 * kStep);
-        const double below = loss();
-        add(input, direction, kStep);
-        EXPECT_NEAR((above - below) / (2 * kStep), dot(gradient, direction),
-                    1e-6 * std::sqrt(dot(gradient, gradient)))
-            << name << " fused=" << fused;
-      }
-    }
+    expect_finite_differences(loss, {{"q", c.q, d.q},
+                                     {"k", c.k, d.k},
+                                     {"v", c.v, d.v},
+                                     {"g", c.g, d.g},
+                                     {"beta", c.beta, d.beta},
+                                     {"S0", c.initial_state, d.initial_state},
+                                     {"A_log", c.a_log, d.a_log},
+                                     {"dt_bias", c.dt_bias, d.dt_bias}});
+  }
+}
+
+// After the state 1, 2, the input 3 gives 0.5 + 10 * 2 + 100 * 3, and leaves the state 2, 3.
+TEST(Oracle, ConvolutionAndNormInSmallNumbers) {
+  ConvCase conv(GDN_FLOAT32, {1, 1, 1, 2, 2});
+  conv.initial_state.values = {1, 2};
+  conv.x.values = {3};
+  conv.weight.values = {10, 100};
+  conv.bias.values = {0.5};
+  conv.activation = Activation::kNone;
+  const reference::Served out = reference::convolve(conv, Array(conv.final_shape));
+  EXPECT_EQ(out.o.values, std::vector{320.5});
+  EXPECT_EQ(out.final_state.values, (std::vector{2.0, 3.0}));
+
+  NormCase norm(GDN_FLOAT32, {1, 1, 1, 2});
+  norm.x.values = {1, 7};  // whose RMS is 5
+  norm.z.values = {0, std::log(3)};
+  norm.weight.values = {1, 10};
+  norm.epsilon = 0;
+  EXPECT_NEAR(reference::normalize(norm).values[1], 1.4 * 10 * 0.75 * std::log(3), 1e-13);
+}
+
+TEST(Oracle, ConvolutionAndNormGradientsAgreeWithFiniteDifferences) {
+  ConvCase c(GDN_FLOAT32, {1, 20, 3, 4, 5, {1, 3, 3, 18}});
+  const reference::ConvGradients d = reference::convolve_backward(c, c.d_y, c.d_final_state);
+  const auto loss = [&] {
+    const reference::Served out = reference::convolve(c, Array(c.final_shape));
+    return dot(out.o, c.d_y) + dot(out.final_state, c.d_final_state);
+  };
+  expect_finite_differences(loss, {{"x", c.x, d.x},
+                                   {"weight", c.weight, d.weight},
+                                   {"bias", c.bias, d.bias},
+                                   {"S0", c.initial_state, d.initial_state}});
+
+  for (const Activation activation : {Activation::kSilu, Activation::kSigmoid}) {
+    NormCase n(GDN_FLOAT32, {2, 3, 2, 5});
+    n.activation = activation;
+    n.epsilon = 0.1F;
+    const reference::NormGradients of_norm = reference::normalize_backward(n, n.d_y);
+    expect_finite_differences(
+        [&] { return dot(reference::normalize(n), n.d_y); },
+        {{"x", n.x, of_norm.x}, {"z", n.z, of_norm.z}, {"weight", n.weight, of_norm.weight}});
   }
 }
 

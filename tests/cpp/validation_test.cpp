@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "conformance.hpp"
+#include "support/layer_case.hpp"
 
 namespace gdn::support {
 namespace {
@@ -139,6 +140,37 @@ TEST_P(Validation, EachTensorOfACallWithPools) {
                              {"checkpoint_slots", 1},
                              {"parents", 1}});
   }
+}
+
+TEST_P(Validation, EachTensorOfTheConvolutionAndTheNorm) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    ConvCase c(GDN_BFLOAT16, {1, 8, 6, 4, 3, {0, 5, 8}});
+    c.final_shape = {};
+    ConvCall conv(pass, c, target());
+    spoil_each_tensor(conv, {{"weight", 1}, {"initial_state", 2}}, "x");
+    NormCall norm(pass, NormCase(GDN_BFLOAT16), target());
+    spoil_each_tensor(norm, {}, "x");
+  }
+}
+
+TEST_P(Validation, OptionsOfTheConvolutionAndTheNorm) {
+  ConvCall conv(Pass::kForward, ConvCase(GDN_BFLOAT16), target());
+  NormCall norm(Pass::kBackward, NormCase(GDN_BFLOAT16), target());
+  const auto with = [&](const Call& call, auto& field, auto value, const std::string& message) {
+    const auto good = std::exchange(field, value);
+    expect_refused(call, message);
+    field = good;
+  };
+  with(conv, conv["weight"].view.shape[1], 9, "weight: got W = 9, expected 1 to 8");
+  with(conv, conv["initial_state"].view.shape[2], 2, "initial_state: got L = 2, expected 3 to 8");
+  with(conv, conv["final_state"].view.shape[2], 4, "final_state: got shape");
+  with(conv, conv.args.final_state, conv.args.x, "final_state: got shape");
+  with(conv, conv.args.activation, GDN_ACTIVATION_SIGMOID, "activation: got 2");
+  with(norm, norm.args.activation, GDN_ACTIVATION_NONE, "activation: got 0");
+  with(norm, norm.args.z, nullptr, "activation: got 1, expected none without z");
+  with(norm, norm.args.weight, nullptr, "d_weight: got a tensor");
+  const float negative = -1;
+  with(norm, norm.args.epsilon, &negative, "epsilon: got -1");
 }
 
 TEST_P(Validation, BackwardPassNeedsItsForwardCallAndTheInputOfEachGradient) {

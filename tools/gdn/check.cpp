@@ -3,6 +3,7 @@
 #include "gdn/commands.hpp"
 #include "support/backward_case.hpp"
 #include "support/forward_case.hpp"
+#include "support/layer_case.hpp"
 #include "support/serving_case.hpp"
 #include "support/stage_case.hpp"
 
@@ -50,6 +51,12 @@ bool check_backend(Target target) {
                     BackwardCall(BackwardCase(packed_batch), target));
     right &= report("fused_recurrent_gated_delta_rule", dtype,
                     ServingCall(pooled(Operator::kRecurrent, dtype, {1, 4, 1, 3}, 1), target));
+    const ConvCase conv(dtype, {1, 300, 520, 4, 3, {0, 200, 200, 201, 300}});
+    right &= report("causal_conv1d", dtype, ConvCall(Pass::kForward, conv, target));
+    right &= report("causal_conv1d_backward", dtype, ConvCall(Pass::kBackward, conv, target));
+    right &= report("gated_rms_norm", dtype, NormCall(Pass::kForward, NormCase(dtype), target));
+    right &= report("gated_rms_norm_backward", dtype,
+                    NormCall(Pass::kBackward, NormCase(dtype), target));
     const StageCase stages(dtype, {2, 200, 2, 64, 128});
     for (const Stage stage : kStages) {
       right &= report(name_of(stage), dtype, StageCall(stage, stages, target));

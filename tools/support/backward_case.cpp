@@ -30,24 +30,19 @@ BackwardCall::BackwardCall(BackwardCase given, Target where)
       forward(std::move(static_cast<ForwardCase&>(given)), where) {
   const ForwardCase& c = forward.inputs;
   const auto& f = settings.gradient_formats;
-  const auto gradient = [this](const char* name, const Array& of, Format format, Layout layout,
-                               bool wanted = true) {
-    return wanted && of.present() ? output(name, of.shape, {format.dtype, layout}) : nullptr;
-  };
   bind(args, gdn_chunk_gated_delta_rule_backward, gdn_chunk_gated_delta_rule_backward_plan);
   forward.context.stream = context.stream;
   args.forward = &forward.args;
   args.d_o = rounded_input("d_o", settings.d_o, f.d_o);
   args.d_final_state = state_input("d_final_state", settings.d_final_state, f.d_final_state);
-  args.d_q = gradient("d_q", c.q, c.formats.q, f.d_q);
-  args.d_k = gradient("d_k", c.k, c.formats.k, f.d_k);
-  args.d_v = gradient("d_v", c.v, c.formats.v, f.d_v);
-  args.d_beta = gradient("d_beta", c.beta, c.formats.beta, f.d_gates);
-  args.d_g = gradient("d_g", c.g, c.formats.g, f.d_gates, settings.wants_d_g);
-  args.d_A_log =
-      gradient("d_A_log", c.a_log, c.formats.gate_parameters, f.d_gates, settings.wants_d_a_log);
-  args.d_dt_bias = gradient("d_dt_bias", c.dt_bias, c.formats.gate_parameters, f.d_gates,
-                            settings.wants_d_dt_bias);
+  args.d_q = gradient("d_q", c.q, {c.formats.q.dtype, f.d_q});
+  args.d_k = gradient("d_k", c.k, {c.formats.k.dtype, f.d_k});
+  args.d_v = gradient("d_v", c.v, {c.formats.v.dtype, f.d_v});
+  args.d_beta = gradient("d_beta", c.beta, {c.formats.beta.dtype, f.d_gates});
+  const Format of_parameters{c.formats.gate_parameters.dtype, f.d_gates};
+  if (settings.wants_d_g) args.d_g = gradient("d_g", c.g, {c.formats.g.dtype, f.d_gates});
+  if (settings.wants_d_a_log) args.d_A_log = gradient("d_A_log", c.a_log, of_parameters);
+  if (settings.wants_d_dt_bias) args.d_dt_bias = gradient("d_dt_bias", c.dt_bias, of_parameters);
   if (c.initial_state.present() && settings.wants_d_initial_state) {
     args.d_initial_state = state_output("d_initial_state", c.state_shape(),
                                         {c.formats.initial_state.dtype, f.d_initial_state});

@@ -63,4 +63,28 @@ const gdn_tensor* Call::output(const std::string& name, const Shape& shape, Form
   return &tensors.at(name).view;
 }
 
+const gdn_tensor* Call::rounded_input(const std::string& name, Array& array, Format format) {
+  round_to(format.dtype, array);
+  return input(name, array, format);
+}
+
+Array Call::read_tensor(const std::string& name) const {
+  return tensors.contains(name) ? tensors.at(name).read() : Array();
+}
+
+const gdn_tensor* Call::gradient(const std::string& name, const Array& of, Format format) {
+  return of.present() ? output(name, of.shape, format) : nullptr;
+}
+
+gdn_state_slots Call::place_slots(const reference::Slots& given, Format indices, Format flags) {
+  return {.struct_size = sizeof(gdn_state_slots),
+          .read_slots = input("read_slots", given.read, indices),
+          .write_slots = input("write_slots", given.write, indices),
+          .has_initial_state = input("has_initial_state", given.has_initial_state, flags),
+          .checkpoint_slots = input("checkpoint_slots", given.checkpoints, indices),
+          .checkpoint_interval = given.interval,
+          .padding_slot = given.padding ? &*given.padding : nullptr,
+          .num_accepted_tokens = input("num_accepted_tokens", given.accepted, indices)};
+}
+
 }  // namespace gdn::support

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "gated_delta/gated_delta.h"
+#include "reference/serving.hpp"
 #include "support/placed_tensor.hpp"
 
 namespace gdn::support {
@@ -62,7 +63,14 @@ class Call {
 
   // Null if the array is left out.
   const gdn_tensor* input(const std::string& name, const Array& array, Format format);
+  const gdn_tensor* rounded_input(const std::string& name, Array& array, Format format);
+  const gdn_tensor* gradient(const std::string& name, const Array& of, Format format);
+
   const gdn_tensor* output(const std::string& name, const Shape& shape, Format format);
+  gdn_state_slots place_slots(const reference::Slots& given, Format indices, Format flags);
+
+  // Left out if the call has no such tensor.
+  Array read_tensor(const std::string& name) const;
 
   template <class Args>
   void bind(Args& args, gdn_status (*run)(const Args*, const gdn_context*),

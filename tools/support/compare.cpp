@@ -203,6 +203,11 @@ Verdict compare_sums(const std::string& name, const Array& got, const Array& ter
   return verdict;
 }
 
+std::string describe_element(const std::string& name, const Array& got, const Array& expected,
+                             int64_t at) {
+  return Pair{name, got, expected, 1, 1}.describe(at);
+}
+
 Verdict compare_elements(const std::string& name, const Array& got, const Array& expected,
                          double tolerance) {
   Verdict verdict;
@@ -215,7 +220,7 @@ Verdict compare_elements(const std::string& name, const Array& got, const Array&
   }
   if (count == 0) return verdict;
   verdict.failure = text("error ", verdict.error, " > ", tolerance, "; ", count, '/', got.size(),
-                         " off, ", Pair{name, got, expected, 1, 1}.describe(first));
+                         " off, ", describe_element(name, got, expected, first));
   return verdict;
 }
 

@@ -62,6 +62,10 @@ Verdict compare_states(const std::string& name, const Array& got, const Array& e
 Verdict compare_sums(const std::string& name, const Array& got, const Array& terms,
                      Tolerance tolerance);
 
+// "name[index] = got not expected", for a flat index.
+std::string describe_element(const std::string& name, const Array& got, const Array& expected,
+                             int64_t at);
+
 // Each element must be within tolerance (1 + |expected|).
 Verdict compare_elements(const std::string& name, const Array& got, const Array& expected,
                          double tolerance);

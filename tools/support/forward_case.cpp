@@ -84,11 +84,6 @@ std::string ForwardCase::summary() const {
   return words;
 }
 
-const gdn_tensor* RuleCall::rounded_input(const std::string& name, Array& array, Format format) {
-  round_to(format.dtype, array);
-  return input(name, array, format);
-}
-
 const gdn_tensor* RuleCall::state_input(const std::string& name, Array& states, Format format) {
   round_to(format.dtype, states);
   return input(name, in_other_layout(states), format);
@@ -101,10 +96,6 @@ const gdn_tensor* RuleCall::state_output(const std::string& name, Shape shape, F
 
 Array RuleCall::in_other_layout(Array states) const {
   return state_v_first_ ? transposed_states(states) : std::move(states);
-}
-
-Array RuleCall::read_tensor(const std::string& name) const {
-  return tensors.contains(name) ? tensors.at(name).read() : Array();
 }
 
 ForwardCall::ForwardCall(ForwardCase given, Target where)

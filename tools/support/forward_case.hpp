@@ -57,12 +57,10 @@ class RuleCall : public Call {
  protected:
   RuleCall(const ForwardCase& c, Target where) : Call(where), state_v_first_(c.state_v_first) {}
 
-  const gdn_tensor* rounded_input(const std::string& name, Array& array, Format format);
   const gdn_tensor* state_input(const std::string& name, Array& states, Format format);
   const gdn_tensor* state_output(const std::string& name, Shape shape, Format format);
 
   // Left out if the call has no such tensor.
-  Array read_tensor(const std::string& name) const;
   Array read_states(const std::string& name) const { return in_other_layout(read_tensor(name)); }
 
   // To or from the call's layout.

@@ -57,7 +57,7 @@ void ServingCall::load(ServingCase next) {
 }
 
 void ServingCall::place_for_operator() {
-  place_slots();
+  slots = place_slots(inputs.slots, inputs.slot_format, inputs.flag_format);
   if (inputs.op == Operator::kChunked) {
     place(chunked);
     chunked.batch_invariant = inputs.batch_invariant;
@@ -95,19 +95,6 @@ const gdn_tensor* ServingCall::place_final_state() {
   if (inputs.slots.writes_to_pool()) shape[0] = inputs.final_rows;
   if (!inputs.slots.writes_to_pool() && !inputs.output_final_state) return nullptr;
   return state_output("final_state", shape, {inputs.final_dtype, formats.final_state});
-}
-
-void ServingCall::place_slots() {
-  const reference::Slots& given = inputs.slots;
-  slots = {
-      .struct_size = sizeof slots,
-      .read_slots = input("read_slots", given.read, inputs.slot_format),
-      .write_slots = input("write_slots", given.write, inputs.slot_format),
-      .has_initial_state = input("has_initial_state", given.has_initial_state, inputs.flag_format),
-      .checkpoint_slots = input("checkpoint_slots", given.checkpoints, inputs.slot_format),
-      .checkpoint_interval = given.interval,
-      .padding_slot = given.padding ? &*given.padding : nullptr,
-      .num_accepted_tokens = input("num_accepted_tokens", given.accepted, inputs.slot_format)};
 }
 
 reference::ForwardOutputs ServingCall::outputs() const {

@@ -54,7 +54,6 @@ class ServingCall : public RuleCall {
   template <class Args>
   void place(Args& args);
   void place_for_operator();
-  void place_slots();
   const gdn_tensor* place_final_state();
 
   Array final_state_before_;
