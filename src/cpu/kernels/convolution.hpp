@@ -26,8 +26,9 @@ class ConvSlab {
         parameters_(take(arena, kMaxConvWidth + 1)),
         interleaved_(take(arena, kMaxConvWidth).data) {}
 
+  // The spare columns keep the rows from sharing a few sets of the cache.
   Tile take(Arena& arena, int rows) const {
-    return arena.take(rows, smaller(p_.channels, kMostChannels));
+    return arena.take(rows, smaller(p_.channels, kMostChannels) + kTileStep);
   }
 
   void start(const Task& task) {
@@ -69,11 +70,20 @@ class ConvSlab {
     return inputs_[kBlock + t - (p_.width - 1) + tap];
   }
 
-  Vector preactivation(int t, int at) const {
-    Vector sum = vector_at(parameters_[p_.width] + at);
-    for (int tap = 0; tap < p_.width; ++tap)
-      sum += vector_at(parameters_[tap] + at) * vector_at(tap_input(t, tap) + at);
-    return sum;
+  // to = start + sum(j) w_j x_j, where row x_j begins at first + j step.
+  void weigh(const float* start, const float* first, ptrdiff_t step, float* to) {
+    const Tile taps = rows(parameters_, 0, p_.width);
+    for (int at = 0; at < taps.columns; at += kLanes) {
+      lookahead_.step();
+      Vector sum = start == nullptr ? Vector{} : vector_at(start + at);
+      for (int tap = 0; tap < taps.rows; ++tap)
+        sum += vector_at(taps[tap] + at) * vector_at(first + tap * step + at);
+      vector_at(to + at) = sum;
+    }
+  }
+
+  void find_preactivation(int t, float* to) {
+    weigh(parameters_[p_.width], tap_input(t, 0), inputs_.stride, to);
   }
 
   // Weights and states have a few rows, which usually lie interleaved. Null data gives zeros.
@@ -166,10 +176,10 @@ class Conv : ConvSlab {
 
  private:
   void convolve(int t) {
-    for (int at = 0; at < columns_; at += kLanes) {
-      lookahead_.step();
-      vector_at(outputs_[t] + at) = activate(p_.activation, preactivation(t, at)).value;
-    }
+    float* y = outputs_[t];
+    find_preactivation(t, y);
+    for (int at = 0; at < columns_; at += kLanes)
+      vector_at(y + at) = activate(p_.activation, vector_at(y + at)).value;
   }
 
   Tile outputs_;
@@ -240,13 +250,16 @@ class ConvBackward : ConvSlab {
 
   // dy becomes dp. A block is summed apart from the total, which keeps a long sum accurate.
   void find_parameter_gradients(int count) {
+    for (int t = 0; t < count; ++t) {
+      float* p = d_x_[0];  // free until the next step
+      float* d_p = d_p_[t];
+      find_preactivation(t, p);
+      for (int at = 0; at < columns_; at += kLanes)
+        vector_at(d_p + at) *= activate(p_.activation, vector_at(p + at)).slope;
+    }
     for (int at = 0; at < columns_; at += kLanes) {
       Vector d_bias{};
-      for (int t = 0; t < count; ++t) {
-        lookahead_.step();
-        vector_at(d_p_[t] + at) *= activate(p_.activation, preactivation(t, at)).slope;
-        d_bias += vector_at(d_p_[t] + at);
-      }
+      for (int t = 0; t < count; ++t) d_bias += vector_at(d_p_[t] + at);
       vector_at(d_parameters_[p_.width] + at) += d_bias;
       for (int tap = 0; tap < p_.width; ++tap) {
         Vector d_tap{};
@@ -260,14 +273,8 @@ class ConvBackward : ConvSlab {
   // The block's token t is row t + `shift` of the final state, if that is not negative.
   void find_input_gradients(int first, int end, int shift) {
     for (int t = first; t < end; ++t) {
-      for (int at = 0; at < columns_; at += kLanes) {
-        lookahead_.step();
-        Vector sum = t + shift >= 0 ? vector_at(d_final_[t + shift] + at) : Vector{};
-        for (int tap = 0; tap < p_.width; ++tap) {
-          sum += vector_at(parameters_[tap] + at) * vector_at(d_p_[t + p_.width - 1 - tap] + at);
-        }
-        vector_at(d_x_[t] + at) = sum;
-      }
+      weigh(t + shift >= 0 ? d_final_[t + shift] : nullptr, d_p_[t + p_.width - 1], -d_p_.stride,
+            d_x_[t]);
     }
   }
 

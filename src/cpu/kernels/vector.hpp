@@ -36,9 +36,10 @@ inline Vector exp(Vector x) {
   const Vector shifted = x * std::numbers::log2e_v<float> + kRounder;
   const Vector n = shifted - kRounder;
   const Vector r = x - n * kLn2High - n * kLn2Low;
-  Vector series = r * (1.0F / 5040) + 1.0F / 720;
-  series = ((series * r + 1.0F / 120) * r + 1.0F / 24) * r + 1.0F / 6;
-  series = ((series * r + 0.5F) * r + 1) * r + 1;
+  const Vector r2 = r * r;  // pairs of terms make the chain of dependent steps short
+  const Vector high = (r * (1.0F / 5040) + 1.0F / 720) * r2 + (r * (1.0F / 120) + 1.0F / 24);
+  const Vector series = 1 + (r + r2 * (high * r2 + (r * (1.0F / 6) + 0.5F)));
+
   // 2^n in two factors, since n may be outside a float's exponents.
   const Integers biased = (__builtin_bit_cast(Integers, shifted) + 2 * 127) & 511;
   const Integers half = biased >> 1;
