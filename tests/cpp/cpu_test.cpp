@@ -7,6 +7,7 @@
 #include "conformance.hpp"
 #include "random_case.hpp"
 #include "scoped_environment.hpp"
+#include "support/layer_case.hpp"
 
 namespace gdn::support {
 namespace {
@@ -159,6 +160,20 @@ TEST_P(InstructionSet, GradientsDoNotDependOnTheThreadCount) {
     expect_the_same_bits_on_any_threads(call);
     call.run();
     EXPECT_EQ(call.verify().failure, "") << c.summary();
+  }
+}
+
+// More channels than a slab holds, and more rows than a task of the norm.
+TEST_P(InstructionSet, ConvolutionAndNormMatchTheOracleOnAnyThreads) {
+  const auto check = [](auto&& call) {
+    call.run();
+    EXPECT_EQ(call.verify().failure, "") << call.inputs.summary();
+    expect_the_same_bits_on_any_threads(call);
+  };
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    check(ConvCall(pass, ConvCase(GDN_FLOAT32, {1, 40, 600, 4, 3, {1, 3, 3, 38}}), {}));
+    check(ConvCall(pass, ConvCase(GDN_FLOAT16, {2, 20, 70, 5, 8}), {}));
+    check(NormCall(pass, NormCase(GDN_FLOAT32, {2, 100, 3, 40}), {}));
   }
 }
 
