@@ -71,7 +71,9 @@ __global__ void __launch_bounds__(kMaxThreads, 4)
   if (unit.sequence >= p.sequences) {
     wait_for_previous_kernel();
     const int block = gridDim.x - 1 - blockIdx.x;
-    return zero_padding_rows(p, block * params.warps + warp, params.padding_blocks * params.warps);
+    return for_each_padding_token(
+        p, block * params.warps + warp, params.padding_blocks * params.warps,
+        [&](int token) { zero_token(p.o, 0, token, p.value_heads, p.value_dim); });
   }
   StateTile<kAxis> state(p, params.key_shift, unit.first_column + warp * params.warp_columns());
   wait_for_previous_kernel();
