@@ -104,6 +104,7 @@ struct alignas(16) StepInputs {
 struct Unit {
   int sequence;
   int head;
+  int tile;
   int key_head;
   int first_column;
   int end_column;
@@ -197,8 +198,8 @@ class PendingToken {
       if (rest == 0) checkpoint_slot = p.slots.checkpoint_slot(unit.sequence, intervals - 1);
     }
     if (lane_id() == 0) {
-      inputs.k_factor = p.normalize_qk ? rsqrtf(k_square + kNormEpsilon) : 1;
-      inputs.q_factor = p.normalize_qk ? p.scale * rsqrtf(q_square + kNormEpsilon) : p.scale;
+      inputs.k_factor = p.normalize_qk ? norm_factor(k_square) : 1;
+      inputs.q_factor = p.normalize_qk ? p.scale * norm_factor(q_square) : p.scale;
       inputs.k_dot_q = k_dot_q;
       inputs.checkpoint_slot = checkpoint_slot;
       inputs.step = step;

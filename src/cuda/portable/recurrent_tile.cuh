@@ -15,7 +15,8 @@ inline constexpr int kTileKeys = kRuns * kRun;
 // Which axis of the states can be read and written four elements at a time.
 enum class Contiguous { kValues, kKeys, kNeither };
 
-template <Contiguous kAxis>
+// kWhole promises that no key or value of the tile lies outside the state.
+template <Contiguous kAxis, bool kWhole>
 class StateTile {
  public:
   // The warp takes columns from `first_value` on, and 2^key_shift of its lanes share each.
@@ -36,14 +37,19 @@ class StateTile {
 
   // Starts the loads, or clears the tile if it is not `wanted`. widen_loaded() waits for them.
   __device__ __forceinline__ void load(const View<4>& states, int slot, int head, bool wanted) {
-    if constexpr (kAxis == Contiguous::kNeither) {
+    if (kWhole && wanted && states.dtype == DType::kFloat32) {
+      for_each_vector(states, slot, head, [&](Vector& x, char* address, int, int) {
+        const uint4 bits = *reinterpret_cast<const uint4*>(address);
+        x[0] = bits.x, x[1] = bits.y, x[2] = bits.z, x[3] = bits.w;
+      });
+    } else if constexpr (kAxis == Contiguous::kNeither) {
       for_each_vector(states, slot, head, [&](Vector& x, char* address, int key, int) {
 #pragma unroll
         for (int i = 0; i < kRun; ++i, address += states.stride[3]) {
           x[i] = load_bits_if(address, states.dtype, wanted && exists(key, i));
         }
       });
-    } else if (states.dtype == DType::kFloat32) {
+    } else if (!kWhole && states.dtype == DType::kFloat32) {
       for_each_vector(states, slot, head, [&](Vector& x, char* address, int key, int value) {
         x[0] = x[1] = x[2] = x[3] = 0;
         load_if(x, address, wanted && exists(key, value));
@@ -160,7 +166,7 @@ class StateTile {
 
   // Here it is the distance from this thread's first key.
   __device__ __forceinline__ bool exists(int key, int value) const {
-    return key < keys_left_ && value < values_left_;
+    return kWhole || (key < keys_left_ && value < values_left_);
   }
 
   template <class Function>
