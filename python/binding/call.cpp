@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 namespace gdn::python {
 namespace {
@@ -56,7 +57,7 @@ Call::Call(ffi::PackedArgs packed) : packed_(packed) {
   context_.backend = to_backend(next());
 }
 
-const gdn_tensor* Call::tensor() {
+gdn_tensor* Call::tensor() {
   const ffi::AnyView argument = next();
   if (argument == nullptr) {
     return nullptr;
@@ -74,13 +75,23 @@ const gdn_tensor* Call::tensor() {
   return &view;
 }
 
-const float* Call::scale() {
+const gdn_tensor* Call::rows() {
+  gdn_tensor* view = tensor();
+  while (view != nullptr && view->rank > 0 && view->rank < 4) {
+    const int32_t last = view->rank++;
+    view->shape[last] = std::exchange(view->shape[last - 1], 1);
+    view->strides[last] = view->strides[last - 1];
+  }
+  return view;
+}
+
+const float* Call::number() {
   const ffi::AnyView argument = next();
   if (argument == nullptr) {
     return nullptr;
   }
-  scale_ = argument.cast<float>();
-  return &scale_;
+  number_ = argument.cast<float>();
+  return &number_;
 }
 
 const int64_t* Call::slot() {

@@ -14,14 +14,16 @@
 namespace gdn::python {
 
 // Python passes (plan_only, threads, backend), then the operation's inputs, outputs and options.
-// Each of tensor(), scale(), slot(), integer() and flag() reads the next one; the pointers they
-// return live as long as the Call.
+// Each of the functions from tensor() to flag() reads the next one; the pointers they return live
+// as long as the Call.
 class Call {
  public:
   explicit Call(tvm::ffi::PackedArgs packed);
 
-  const gdn_tensor* tensor();
-  const float* scale();
+  gdn_tensor* tensor();
+  // A tensor of rank 1 to 4, with axes of length one put before its last until it has rank 4.
+  const gdn_tensor* rows();
+  const float* number();
   const int64_t* slot();
   int64_t integer();
   int32_t flag();
@@ -73,7 +75,7 @@ class Call {
   gdn_context context_{};
   std::array<gdn_tensor, kMaxTensors> tensors_{};
   size_t tensor_count_ = 0;
-  float scale_ = 0;
+  float number_ = 0;
   int64_t slot_ = 0;
   DLDevice device_{kDLCPU, 0};
   // Freed when the call returns, before its kernels end. PyTorch's allocator reuses a block only

@@ -13,6 +13,8 @@ namespace {
 
 using tvm::ffi::Any;
 
+using ConvArgs = gdn_causal_conv1d_args;
+
 // These templates serve the chunked and the recurrent operator, whose structs share field names.
 template <typename Args>
 Args rule_inputs(Call& call) {
@@ -34,7 +36,7 @@ void read_outputs(Call& call, Args& args) {
 
 template <typename Args>
 void read_options(Call& call, Args& args) {
-  args.scale = call.scale();
+  args.scale = call.number();
   args.use_qk_l2norm = call.flag();
   args.use_beta_sigmoid = call.flag();
   args.allow_neg_eigval = call.flag();
@@ -44,6 +46,15 @@ void read_options(Call& call, Args& args) {
     args.batch_invariant = call.flag();
   }
 }
+
+void read_outputs(Call& call, ConvArgs& args) {
+  args.y = call.tensor();
+  args.final_state = call.tensor();
+}
+
+gdn_activation read_activation(Call& call) { return static_cast<gdn_activation>(call.integer()); }
+
+void read_options(Call& call, ConvArgs& args) { args.activation = read_activation(call); }
 
 // What follows the other inputs of a call that may use state pools. `args` points into `slots`.
 template <typename Args>
@@ -119,6 +130,81 @@ Any fused_recurrent(Call& call) {
                      gdn_fused_recurrent_gated_delta_rule);
 }
 
+ConvArgs conv_inputs(Call& call) {
+  ConvArgs args{};
+  args.struct_size = sizeof(args);
+  for (const gdn_tensor** input :
+       {&args.x, &args.weight, &args.bias, &args.initial_state, &args.cu_seqlens}) {
+    *input = call.tensor();
+  }
+  return args;
+}
+
+Any causal_conv1d(Call& call) {
+  ConvArgs args = conv_inputs(call);
+  read_outputs(call, args);
+  read_options(call, args);
+  return call.finish(args, gdn_causal_conv1d_plan, gdn_causal_conv1d);
+}
+
+Any causal_conv1d_pooled(Call& call) {
+  ConvArgs args = conv_inputs(call);
+  gdn_state_slots slots{};
+  read_pooled(call, args, slots);
+  return call.finish(args, gdn_causal_conv1d_plan, gdn_causal_conv1d);
+}
+
+Any causal_conv1d_backward(Call& call) {
+  ConvArgs forward = conv_inputs(call);
+  const gdn_causal_conv1d_backward_args args{
+      .struct_size = sizeof(args),
+      .forward = &forward,
+      .d_y = call.tensor(),
+      .d_final_state = call.tensor(),
+      .d_x = call.tensor(),
+      .d_weight = call.tensor(),
+      .d_bias = call.tensor(),
+      .d_initial_state = call.tensor(),
+  };
+  read_options(call, forward);
+  return call.finish(args, gdn_causal_conv1d_backward_plan, gdn_causal_conv1d_backward);
+}
+
+gdn_gated_rms_norm_args norm_inputs(Call& call) {
+  gdn_gated_rms_norm_args args{};
+  args.struct_size = sizeof(args);
+  args.x = call.rows();
+  args.z = call.rows();
+  args.weight = call.tensor();
+  return args;
+}
+
+void read_norm_options(Call& call, gdn_gated_rms_norm_args& args) {
+  args.epsilon = call.number();
+  args.activation = read_activation(call);
+}
+
+Any gated_rms_norm(Call& call) {
+  auto args = norm_inputs(call);
+  args.y = call.rows();
+  read_norm_options(call, args);
+  return call.finish(args, gdn_gated_rms_norm_plan, gdn_gated_rms_norm);
+}
+
+Any gated_rms_norm_backward(Call& call) {
+  auto forward = norm_inputs(call);
+  const gdn_gated_rms_norm_backward_args args{
+      .struct_size = sizeof(args),
+      .forward = &forward,
+      .d_y = call.rows(),
+      .d_x = call.rows(),
+      .d_z = call.rows(),
+      .d_weight = call.tensor(),
+  };
+  read_norm_options(call, forward);
+  return call.finish(args, gdn_gated_rms_norm_backward_plan, gdn_gated_rms_norm_backward);
+}
+
 Any chunk_cumsum(Call& call) {
   const gdn_chunk_cumsum_args args{
       .struct_size = sizeof(args),
@@ -177,7 +263,7 @@ Any chunk_fwd_o(Call& call) {
       .scale = nullptr,
       .o = call.tensor(),
   };
-  args.scale = call.scale();  // Python passes options after outputs.
+  args.scale = call.number();  // Python passes options after outputs.
   return call.finish(args, gdn_chunk_fwd_o_plan, gdn_chunk_fwd_o);
 }
 
@@ -204,6 +290,11 @@ GDN_EXPORT(chunk_saving)
 GDN_EXPORT(chunk_pooled)
 GDN_EXPORT(chunk_backward)
 GDN_EXPORT(fused_recurrent)
+GDN_EXPORT(causal_conv1d)
+GDN_EXPORT(causal_conv1d_pooled)
+GDN_EXPORT(causal_conv1d_backward)
+GDN_EXPORT(gated_rms_norm)
+GDN_EXPORT(gated_rms_norm_backward)
 GDN_EXPORT(chunk_cumsum)
 GDN_EXPORT(chunk_wy_matrix)
 GDN_EXPORT(recompute_w_u)

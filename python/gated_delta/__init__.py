@@ -1,19 +1,26 @@
 """Gated DeltaNet kernels for PyTorch, on CPUs and NVIDIA GPUs."""
 
+from ._context_parallel import CPContext, build_cp_context
+from ._conv import causal_conv1d
 from ._native import binding as _binding
+from ._norm import gated_rms_norm
 from ._plan import Plan, plan
 from ._recurrent import fused_recurrent_gated_delta_rule
 from ._rule import chunk_gated_delta_rule
 from ._stages import chunk_cumsum, chunk_fwd_h, chunk_fwd_o, chunk_wy_matrix, recompute_w_u
 
 __all__ = [
+    "CPContext",
     "Plan",
+    "build_cp_context",
+    "causal_conv1d",
     "chunk_cumsum",
     "chunk_fwd_h",
     "chunk_fwd_o",
     "chunk_gated_delta_rule",
     "chunk_wy_matrix",
     "fused_recurrent_gated_delta_rule",
+    "gated_rms_norm",
     "plan",
     "recompute_w_u",
 ]

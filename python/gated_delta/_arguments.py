@@ -82,11 +82,11 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend: expected one of {BACKENDS}, got {backend!r}")
 
 
-def to_scale(scale: object) -> float:
-    """A scale that was given, as a Python float."""
-    if not isinstance(scale, (float, Real, torch.SymFloat)):
-        raise TypeError(f"scale: expected a number or None, got {type(scale).__name__}")
-    return float(scale)
+def to_number(name: str, value: object) -> float:
+    """An option that must be a real number, as a Python float."""
+    if not isinstance(value, (float, Real, torch.SymFloat)):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+    return float(value)
 
 
 def to_integer(name: str, value: object) -> int:
@@ -96,3 +96,10 @@ def to_integer(name: str, value: object) -> int:
     if not -(2**63) <= (number := int(value)) < 2**63:
         raise ValueError(f"{name}: expected an integer of 64 bits, got {number}")
     return number
+
+
+def to_activation(activation: str | None, choices: dict[str | None, int]) -> int:
+    """The gdn_activation of that name."""
+    if not (activation is None or isinstance(activation, str)) or activation not in choices:
+        raise ValueError(f"activation: expected one of {tuple(choices)}, got {activation!r}")
+    return choices[activation]

@@ -53,10 +53,10 @@ def sequence_count(batch: int, cu_seqlens: Tensor | None) -> int:
 
 
 def allocate_results(
+    o_like: int,
     tensors: Sequence[Any],
     options: Sequence[Any],
     allocator: Allocator,
-    o_like: int = 0,
     o: Tensor | None = None,
     final_state: Tensor | None = None,
 ) -> Outputs:

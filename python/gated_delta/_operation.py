@@ -91,9 +91,9 @@ class Operation:
         options: Sequence[str] = (),
         returns: str,
         allocate: Callable[[Sequence[Any], Sequence[Any], Allocator], Outputs],
-        differentiable: type[torch.autograd.Function] | None = None,
+        differentiable: Callable[..., Any] | None = None,
     ) -> None:
-        """`differentiable` takes the op's arguments, and stands in for it under autograd."""
+        """`differentiable(op, *arguments)` stands in for the op when autograd follows an input."""
         self._name = name
         self._inputs = inputs
         self._allocate = allocate
@@ -166,8 +166,8 @@ class Operation:
         tensors, options, _ = self._split(arguments)
         return _unwrap_single(self._allocate(tensors, options, traceable_allocator))
 
-    def _under_autograd(self, differentiable: Any, *arguments: Any) -> Any:
+    def _under_autograd(self, differentiable: Callable[..., Any], *arguments: Any) -> Any:
         if any(map(needs_gradient, arguments[: len(self._inputs)])):
-            return differentiable.apply(*arguments)
+            return differentiable(self.op, *arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self.op(*arguments)

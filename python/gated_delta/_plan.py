@@ -21,7 +21,7 @@ class Plan(NamedTuple):
 def plan(
     function: Callable[_Arguments, object], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> Plan:
-    """What `function(*args, **kwargs)` would do, for an operator or a stage of this package.
+    """What `function(*args, **kwargs)` would do, for an operation of this package.
 
     No kernel runs and no tensor's elements are read. Bad arguments raise as they would in the call.
     """

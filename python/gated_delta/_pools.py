@@ -1,7 +1,7 @@
-"""Operators that take state pools, and write to tensors that the caller may own."""
+"""Operations that take state pools, and write to tensors that the caller may own."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch._C import _increment_version
 
 from ._allocation import Allocator, quick_allocator, traceable_allocator
 from ._arguments import INTEGERS, Input, refuse_gradients, to_integer
-from ._operands import POSITION, allocate_results
 from ._operation import Operation, Outputs, without_derivative
 
 _SLOTS = (
@@ -20,12 +19,7 @@ _SLOTS = (
     Input("checkpoint_slots", "N, M", optional=True, dtypes=INTEGERS),
     Input("num_accepted_tokens", "N", optional=True, dtypes=INTEGERS),
 )
-_DESTINATIONS = (
-    Input("out", "B, T, HV, V", optional=True, written=True),
-    Input("final_state", "N, HV, K, V", optional=True, written=True),
-)
-_INITIAL_STATE = POSITION["initial_state"]
-_READ_SLOTS = -len(_SLOTS + _DESTINATIONS)
+_READ_SLOTS = -len(_SLOTS) - 2
 
 
 def written_pool(
@@ -51,7 +45,7 @@ def slot_options(
 
 
 class PooledOperation(Operation):
-    """An operator whose tensors end with the slots, then `out` and `final_state`.
+    """An operation whose tensors end with the slots, then `out` and `final_state`.
 
     The options of `call` end with `slot_options` and output_final_state.
 
@@ -66,15 +60,21 @@ class PooledOperation(Operation):
         *,
         inputs: Sequence[Input],
         options: Sequence[str],
-        o_like: str,
+        out_dims: str,
+        allocate: Callable[..., Outputs],
         no_backward: str,
     ) -> None:
-        """o has the dtype of the input `o_like`, and `no_backward` is the error for a gradient."""
-        self._o_like = POSITION[o_like]
+        """`allocate` also takes `out` and `final_state`. `no_backward` is a gradient's error."""
+        self._allocate_missing = allocate
         self._no_backward = no_backward
+        self._initial_state = [each.name for each in inputs].index("initial_state")
+        destinations = (
+            Input("out", out_dims, optional=True, written=True),
+            inputs[self._initial_state]._replace(name="final_state", written=True),
+        )
         super().__init__(
             name,
-            inputs=(*inputs, *_SLOTS, *_DESTINATIONS),
+            inputs=(*inputs, *_SLOTS, *destinations),
             options=(*options, "int checkpoint_interval", "int? padding_slot", "bool in_place"),
             returns="()",
             allocate=self._destinations,
@@ -84,7 +84,7 @@ class PooledOperation(Operation):
         self, tensors: Sequence[Any], options: Sequence[Any], allocator: Allocator
     ) -> Outputs:
         given = tensors[-1]
-        outputs = allocate_results(tensors, options, allocator, self._o_like, tensors[-2], given)
+        outputs = self._allocate_missing(tensors, options, allocator, tensors[-2], given)
         if tensors[_READ_SLOTS] is not None and outputs[1] is not given:
             outputs[1].zero_()  # A skipped sequence writes no state.
         return outputs
@@ -93,9 +93,9 @@ class PooledOperation(Operation):
         def run(*given: Any) -> Outputs:
             outputs = self._destinations(given, options, traceable_allocator)
             inputs = list(given[:-2])
-            in_place = given[-1] is not None and given[-1] is inputs[_INITIAL_STATE]
+            in_place = given[-1] is not None and given[-1] is inputs[self._initial_state]
             if in_place:
-                inputs[_INITIAL_STATE] = None
+                inputs[self._initial_state] = None
             self.op(*inputs, *outputs, *options[:-1], in_place, backend)
             return outputs
 
@@ -109,7 +109,7 @@ class PooledOperation(Operation):
         try:
             ran = self._launch(backend, tensors[:-2], outputs, options)
         except ValueError as error:
-            raise ValueError(re.sub("^o:", "out:", str(error))) from None  # C's name for it
+            raise ValueError(re.sub("^[oy]:", "out:", str(error))) from None  # C's names for it
         if ran and tensors[-2] is not None:
             _increment_version(outputs[:1])
         if ran and tensors[-1] is not None:
@@ -119,7 +119,8 @@ class PooledOperation(Operation):
     def _kernel(self, *arguments: Any) -> None:
         tensors, (*options, in_place), backend = self._split(arguments)
         if in_place:
-            tensors = (*tensors[:_INITIAL_STATE], tensors[-1], *tensors[_INITIAL_STATE + 1 :])
+            tensors = list(tensors)
+            tensors[self._initial_state] = tensors[-1]
         self._run(tensors, (*options, False), backend)
 
     def _fake_kernel(self, *arguments: Any) -> None:

@@ -1,11 +1,12 @@
 """The recurrent operator, with the signature of flash-linear-attention (FLA) 0.6.2."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
 
-from ._arguments import INTEGERS, Input, to_scale
-from ._operands import INPUTS, OPTIONS, check_activations
+from ._arguments import INTEGERS, Input, to_number
+from ._operands import INPUTS, OPTIONS, POSITION, allocate_results, check_activations
 from ._other_keywords import apply_other_keywords
 from ._pools import PooledOperation, slot_options, written_pool
 
@@ -20,7 +21,8 @@ _recurrent = PooledOperation(
         Input("parents", "N, M", optional=True, dtypes=INTEGERS),
     ),
     options=OPTIONS,
-    o_like="v",
+    out_dims="B, T, HV, V",
+    allocate=functools.partial(allocate_results, POSITION["v"]),
     no_backward="fused_recurrent_gated_delta_rule has no backward pass: "
     "train with chunk_gated_delta_rule",
 )
@@ -93,7 +95,7 @@ def fused_recurrent_gated_delta_rule(
         out, final_state,
     )  # fmt: skip
     options = (
-        None if scale is None else to_scale(scale),
+        None if scale is None else to_number("scale", scale),
         bool(use_qk_l2norm_in_kernel),
         bool(use_beta_sigmoid_in_kernel),
         bool(allow_neg_eigval),

@@ -1,35 +1,40 @@
 """The chunked operator, with the signature of flash-linear-attention (FLA) 0.6.2."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
 
-from ._arguments import to_scale
+from ._arguments import to_number
+from ._context_parallel import CPContext, check_context, run_rule
 from ._operands import (
     CHUNK_OPTIONS,
     INPUTS,
     OUTPUT_FINAL_STATE,
+    POSITION,
     allocate_results,
     check_activations,
 )
 from ._operation import Operation
 from ._other_keywords import apply_other_keywords
 from ._pools import PooledOperation, slot_options, written_pool
-from ._training import DifferentiableRule
+from ._training import rule_backward
 
+_allocate = functools.partial(allocate_results, POSITION["q"])
 _rule = Operation(
     "chunk_gated_delta_rule",
     inputs=INPUTS,
     options=(*CHUNK_OPTIONS, OUTPUT_FINAL_STATE),
     returns="(Tensor, Tensor?)",
-    allocate=allocate_results,
-    differentiable=DifferentiableRule,
+    allocate=_allocate,
+    differentiable=rule_backward.record,
 )
 _pooled = PooledOperation(
     "_chunk_pooled",
     inputs=INPUTS,
     options=CHUNK_OPTIONS,
-    o_like="q",
+    out_dims="B, T, HV, V",
+    allocate=_allocate,
     no_backward="chunk_gated_delta_rule has no backward pass with slots",
 )
 
@@ -50,7 +55,7 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
-    cp_context: object = None,
+    cp_context: CPContext | None = None,
     return_intermediate_states: bool = False,
     disable_recompute: bool = False,
     use_graph: bool = False,
@@ -110,7 +115,9 @@ def chunk_gated_delta_rule(
         final_state: Where to write states: [N, HV, K, V] in float32, or the pool of write_slots and
             checkpoint_slots, which is initial_state by default.
         backend: "auto", "cpu", "portable" or "hopper".
-        cp_context, return_intermediate_states: FLA options that raise when they are on.
+        cp_context: From `build_cp_context`: the tensors are this rank's slice of a packed batch.
+            It replaces cu_seqlens, and no state may be given or returned.
+        return_intermediate_states: An FLA option that raises when it is on.
         cu_seqlens_cpu, chunk_indices, disable_recompute, use_graph, max_num_seqs, chunk_size:
             FLA's hints, which cannot change the result.
         **kwargs: Ignored, as in FLA, except that other libraries' names for pool options raise.
@@ -121,8 +128,6 @@ def chunk_gated_delta_rule(
     """
     if kwargs:
         state_v_first = apply_other_keywords(kwargs, state_v_first)
-    if cp_context is not None:
-        raise NotImplementedError("cp_context: context parallelism is not supported")
     if return_intermediate_states:
         raise NotImplementedError("return_intermediate_states is not supported")
     if chunk_size not in (64, 32, 16):
@@ -135,14 +140,19 @@ def chunk_gated_delta_rule(
 
     tensors = (q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias)
     options = (
-        None if scale is None else to_scale(scale),
+        None if scale is None else to_number("scale", scale),
         bool(use_qk_l2norm_in_kernel),
         bool(use_beta_sigmoid_in_kernel),
         bool(allow_neg_eigval),
-        bool(state_v_first),
+        bool(state_v_first) and cp_context is None,
         bool(tiled_heads),
         bool(batch_invariant),
     )
+    if cp_context is not None:
+        places = (read_slots, write_slots, has_initial_state, checkpoint_slots, out, final_state)
+        check_context(cp_context, "v", v, output_final_state, initial_state, *places)
+        run = functools.partial(_rule.call, options=(*options, True), backend=backend)
+        return run_rule(run, tensors, cp_context), None
     if (
         read_slots is None
         and write_slots is None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import Input, to_scale
+from ._arguments import Input, to_number
 from ._operation import Operation, Outputs
 
 _CHUNK_SIZE = 64
@@ -119,6 +119,6 @@ def chunk_fwd_o(
 
     o has the shape and dtype of v_new [B, T, H, V].
     """
-    options = (None if scale is None else to_scale(scale),)
+    options = (None if scale is None else to_number("scale", scale),)
     o: Tensor = _fwd_o.call((q, k, v_new, h, g), options, backend)[0]
     return o

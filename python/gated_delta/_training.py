@@ -1,4 +1,4 @@
-"""The chunked operator under autograd: a forward op that saves, and the backward op."""
+"""The chunked operator under autograd: a forward op that saves, and its backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._allocation import Allocator
 from ._arguments import Input
+from ._backward import Backward
 from ._operands import (
     CHUNK_OPTIONS,
     INPUTS,
@@ -16,11 +17,7 @@ from ._operands import (
     allocate_results,
     sequence_count,
 )
-from ._operation import Operation, Outputs, without_derivative
-
-# The backward op's results, in its order. It computes the optional ones only on request.
-_ALWAYS = ("q", "k", "v", "beta")
-_OPTIONAL = ("g", "initial_state", "A_log", "dt_bias")
+from ._operation import Operation, Outputs
 
 _SEGMENT = 128
 _FRAGMENT_SIDE = 16
@@ -50,13 +47,7 @@ def _allocate_forward(
 ) -> Outputs:
     q, k, v = tensors[:3]
     saved = q.new_empty(saved_bytes(q, k, v, tensors[POSITION["cu_seqlens"]]), dtype=torch.uint8)
-    return *allocate_results(tensors, options, allocator), saved
-
-
-def _allocate_gradients(tensors: Sequence[Any], options: Sequence[Any], _: Allocator) -> Outputs:
-    wanted = (True,) * len(_ALWAYS) + tuple(options[len(CHUNK_OPTIONS) :])
-    inputs = (tensors[POSITION[name]] for name in _ALWAYS + _OPTIONAL)
-    return tuple(x.new_empty(x.shape) if w else None for x, w in zip(inputs, wanted, strict=True))
+    return *allocate_results(POSITION["q"], tensors, options, allocator), saved
 
 
 _forward = Operation(
@@ -66,45 +57,16 @@ _forward = Operation(
     returns="(Tensor, Tensor?, Tensor)",
     allocate=_allocate_forward,
 )
-_backward = Operation(
+rule_backward = Backward(
     "_chunk_backward",
-    inputs=(
-        *INPUTS,
-        Input("saved", "bytes", dtypes=(torch.uint8,)),
+    of="chunk_gated_delta_rule",
+    inputs=INPUTS,
+    saving=_forward,
+    upstream=(
         Input("d_o", "B, T, HV, V", optional=True),
         Input("d_final_state", "N, HV, K, V", optional=True),
     ),
-    options=(*CHUNK_OPTIONS, *(f"bool needs_d_{name}" for name in _OPTIONAL)),
-    returns="(Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-    allocate=_allocate_gradients,
+    options=CHUNK_OPTIONS,
+    always=("q", "k", "v", "beta"),
+    optional=("g", "initial_state", "A_log", "dt_bias"),
 )
-
-
-class DifferentiableRule(torch.autograd.Function):
-    """Takes the arguments of `torch.ops.gated_delta.chunk_gated_delta_rule`."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Outputs:
-        o, final_state, saved = _forward.op(*arguments)
-        ctx.save_for_backward(*arguments[: len(INPUTS)], saved)
-        *ctx.options, _, ctx.backend = arguments[len(INPUTS) :]
-        ctx.set_materialize_grads(False)
-        return o, final_state
-
-    @staticmethod
-    def backward(ctx: Any, d_o: Tensor | None, d_final_state: Tensor | None) -> Outputs:
-        # The GPU kernels take any strides, but gather a broadcast gradient, such as that of
-        # o.sum(), several times slower than PyTorch copies it.
-        if d_o is not None and d_o.is_cuda and (d_o.stride(-1) != 1 or 0 in d_o.stride()):
-            d_o = d_o.contiguous()
-        wanted = [ctx.needs_input_grad[POSITION[name]] for name in _OPTIONAL]
-        options = (*ctx.options, *wanted, ctx.backend)
-        results = without_derivative(
-            "chunk_gated_delta_rule has no second derivative",
-            lambda *tensors: _backward.op(*tensors, *options),
-            (*ctx.saved_tensors, d_o, d_final_state),
-        )
-        gradients = [None] * len(ctx.needs_input_grad)
-        for name, gradient in zip(_ALWAYS + _OPTIONAL, results, strict=True):
-            gradients[POSITION[name]] = gradient
-        return tuple(gradients)

@@ -43,3 +43,11 @@ def check_gradients(call, through=(0, 1)):
         assert gradient.dtype == call[name].dtype
         assert_close(gradient, expected[name], limit, (2, 3) if name == "initial_state" else over)
     return actual
+
+
+def assert_gradients_match(call, function, reference, limit, through):
+    """Judges each of `function`'s gradients whole, against that of `reference` in float64."""
+    expected = gradients(call, reference, through, torch.float64)
+    for name, gradient in gradients(call, function, through).items():
+        assert gradient.dtype == call[name].dtype
+        assert_close(gradient, expected[name], limit, over=None)
