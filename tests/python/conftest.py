@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 
 class Target(NamedTuple):
@@ -19,16 +18,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def compile_once():
-    """Compiles a function whole and for dynamic shapes, and fails if that takes a second graph."""
+    """Compiles a function whole and for dynamic shapes. Having to compile it again is an error."""
     torch.compiler.reset()
-    compilers = []
-
-    def compile_with(function, backend="aot_eager"):
-        compilers.append(CompileCounterWithBackend(backend))
-        return torch.compile(function, fullgraph=True, dynamic=True, backend=compilers[-1])
-
-    yield compile_with
-    assert {compiler.frame_count for compiler in compilers} == {1}
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield lambda function, backend="aot_eager": torch.compile(
+            function, fullgraph=True, dynamic=True, backend=backend
+        )
 
 
 def _on_gpu(name):

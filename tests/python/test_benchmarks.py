@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import batches
+import conv_norm
 import cpu
 import decode
 import float64_stages
@@ -82,6 +83,14 @@ def test_decode_and_verify_rows(pool_dtype):
         *decode.host_rows(step, ["gated_delta"], "cpu"),
     ]
     assert [row.notes.get("gated_delta") for row in rows] == ["1.00x"] * 3 + [None] * 2
+    assert all(0 < row.errors["gated_delta"] < tolerance(torch.bfloat16) for row in rows)
+
+
+def test_conv_and_norm_rows():
+    rows = [*conv_norm.conv_rows(16, "packed", [9, 1], "cpu"), *conv_norm.norm_rows(2, 5, "cpu")]
+    x, taps, heads, weight = 2 * 10 * 16, 2 * 16 * 4, 2 * 5 * 2 * 128, 2 * 128
+    floors = [2 * x + taps, 3 * x + 2 * taps, 3 * heads + weight, 5 * heads + 2 * weight]
+    assert [row.floor for row in rows] == floors
     assert all(0 < row.errors["gated_delta"] < tolerance(torch.bfloat16) for row in rows)
 
 
