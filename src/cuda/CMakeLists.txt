@@ -26,9 +26,26 @@ endif()
 add_library(gdn_cuda STATIC
   common/backward_epilogue.cu
   common/device.cpp
+  portable/backward.cu
+  portable/chunk_cumsum.cu
+  portable/chunk_fwd_h.cu
+  portable/chunk_fwd_o.cu
+  portable/chunk_wy_matrix.cu
+  portable/conv.cu
+  portable/conv_backward.cu
+  portable/forward.cu
+  portable/forward_bfloat16.cu
+  portable/forward_float16.cu
+  portable/forward_split.cu
+  portable/gate_sums.cu
+  portable/layer_sums.cu
+  portable/norm.cu
+  portable/operand.cu
+  portable/recompute_w_u.cu
   portable/recurrent.cu
+  portable/reverse_scan.cu
+  portable/segment_gradients.cu
   $<TARGET_OBJECTS:gdn_hopper>)
-include(portable/sources.cmake)
 target_link_libraries(gdn_cuda PRIVATE CUDA::cudart_static)
 
 foreach(target gdn_hopper gdn_cuda)

@@ -56,8 +56,9 @@ __global__ void __launch_bounds__(kConvThreads, kBlocksPerMultiprocessor)
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         window.push(c, x[i].at(c, p.x.dtype));
-        const float sum = (computed & 1) != 0 ? window.convolve(c, filter) : 0.0F;
-        y[c] = p.activation == Activation::kSilu ? silu(sum).value : sum;
+        const float value =
+            silu_if(p.activation == Activation::kSilu, window.convolve(c, filter)).value;
+        y[c] = (computed & 1) != 0 ? value : 0.0F;
       }
       Piece::store(p.y, offset, (stored & 1) != 0 ? count : 0, y);
     }
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(kConvThreads) edge_kernel(const __grid_constan
     window.push(0, x[t]);
     const float sum = slot != kNoSlot ? window.convolve(0, filter) : 0.0F;
     store_float(element_address(p.y, p.y.offset(span.batch, span.begin + t, channel)), p.y.dtype,
-                p.activation == Activation::kSilu ? silu(sum).value : sum);
+                silu_if(p.activation == Activation::kSilu, sum).value);
   }
 
   if (slot == kNoSlot || !p.final_state.present()) return;

@@ -38,7 +38,7 @@ class GradientStream {
   // A token that is not `live` has ds = 0. One that is `summed` adds to the weights' gradients.
   __device__ __forceinline__ float step(int c, float x, float d_y, bool live, bool summed) {
     inputs_.push(c, x);
-    const float slope = activates_ ? silu(inputs_.convolve(c, filter_)).slope : 1.0F;
+    const float slope = silu_if(activates_, inputs_.convolve(c, filter_)).slope;
     const float d_sum = live ? d_y * slope : 0.0F;
     d_sums_.push(c, d_sum);
     if (summed) {

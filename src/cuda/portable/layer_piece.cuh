@@ -120,8 +120,11 @@ struct Activated {
   float slope;
 };
 
-__device__ __forceinline__ Activated silu(float x) {
-  const float s = sigmoid(x);
+// SiLU, or x itself. Unless the sigmoid is pinned, each element gets a branch around it.
+__device__ __forceinline__ Activated silu_if(bool is_silu, float x) {
+  float s = sigmoid(x);
+  pin(s);
+  s = is_silu ? s : 1.0F;
   const float value = x * s;
   return {value, fmaf(value, 1.0F - s, s)};
 }

@@ -122,9 +122,11 @@ class Lane {
 };
 
 __device__ __forceinline__ Activated gate(Activation activation, float z) {
-  const float s = sigmoid(z);
-  if (activation == Activation::kSilu) return silu(z);
-  return {activation == Activation::kSigmoid ? s : 1.0F, s * (1.0F - s)};
+  float s = sigmoid(z);
+  pin(s);
+  const bool is_silu = activation == Activation::kSilu;
+  const float value = activation == Activation::kNone ? 1.0F : s * (is_silu ? z : 1.0F);
+  return {value, fmaf(value, 1.0F - s, is_silu ? s : 0.0F)};
 }
 
 template <class Piece, int kPieces, int kRows>
