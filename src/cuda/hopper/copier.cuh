@@ -49,10 +49,10 @@ class Copier {
 
   // Brings a later chunk's keys and queries as far as L2.
   __device__ __forceinline__ void prefetch(const Task& task, int chunk) const {
-    if (warp_ != kCopierWarp || !params_.aligned_inputs || chunk >= task.end_chunk) return;
-    const bool queries = needs_queries(task, chunk);
-    Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
     as_copier([&] {
+      if (!params_.aligned_inputs || chunk >= task.end_chunk) return;
+      const bool queries = needs_queries(task, chunk);
+      Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
 #pragma unroll
       for (int i = 0; i < kKeyTiles; ++i, at.at[0] += kTileSide) {
         prefetch_box(params_.k, at);

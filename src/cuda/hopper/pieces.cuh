@@ -10,16 +10,12 @@ namespace gdn::cuda::hopper {
 // Windows are listed member by member, so that linked ones, and their pieces, are consecutive.
 class Pieces {
  public:
-  // Called by the whole block.
-  __device__ __forceinline__ void plan(const RecurrenceParams& params) {
+  // Called by the whole block. False if there are no pieces.
+  __device__ __forceinline__ bool plan(const RecurrenceParams& params) {
     const Teams& teams = params.teams;
     const int index = threadIdx.x;
     if (index < kListed) list_window(params, index);
-    if (!__syncthreads_or(index < kListed && entries_[index].chunks > 0)) {
-      if (index == 0) first_piece_[kListed] = 0;
-      __syncthreads();
-      return;
-    }
+    if (!__syncthreads_or(index < kListed && entries_[index].chunks > 0)) return false;
     price_length(teams.blocks());
     __syncthreads();
     if (warp_id() == 0) number_pieces();
@@ -32,6 +28,7 @@ class Pieces {
       params.workspace->folds[blockIdx.x] = {first_piece_[first], first_piece_[mine + 1],
                                              entries_[first].first_chunk == 0};
     }
+    return true;
   }
 
   __device__ __forceinline__ int count() const { return first_piece_[kListed]; }

@@ -88,17 +88,23 @@ struct Task {
 
   Start start;
   Sequel sequel;
+  int16_t first_summary;
+  int16_t end_summary;
   int source;  // the slot of kInitialState, or the block whose stash has it
   int sequence;
   Unit unit;
   Span span;
   int first_segment;
-  int first_summary;
-  int end_summary;
   int first_chunk;
   int first_output_chunk;
   int end_chunk;
   int write_slot;  // for the state that the task ends with
+
+  // With kSameChain, those two as they were before a checkpoint cut the task short.
+  struct {
+    int end_chunk;
+    int write_slot;
+  } rest;
 
   // Where the state goes that the carriers still hold from the task before.
   struct Finished {

@@ -159,12 +159,10 @@ __device__ __forceinline__ void fetch_initial_state(const RecurrenceParams& para
 
 __device__ __forceinline__ void stash_initial_state(const RecurrenceParams& params,
                                                     Shared& shared) {
-  __syncthreads();
   shared.loaded.wait(0);
-  const auto* source = reinterpret_cast<const uint4*>(&shared.initial_state);
-  auto* target = reinterpret_cast<uint4*>(params.stash + blockIdx.x);
-  const int pieces = StateImage::bytes(params.incoming_dtype) / sizeof(uint4);
-  for (int i = threadIdx.x; i < pieces; i += kThreads) target[i] = source[i];
+  store_bytes(params.stash + blockIdx.x, &shared.initial_state,
+              StateImage::bytes(params.incoming_dtype));
+  wait_until_stores_have_read();
 }
 
 // If few teams are left over, each chain gets the same number. Equal chains are then cut at the
@@ -179,6 +177,7 @@ __device__ __forceinline__ int count_stretches(const RecurrenceParams& params, c
 __global__ void __launch_bounds__(kThreads, 1)
     plan_kernel(const __grid_constant__ RecurrenceParams params) {
   cudaTriggerProgrammaticLaunchCompletion();
+  if (params.stash != nullptr && threadIdx.x == kThreads - 1) prefetch_map(params.initial_state);
   Shared& shared = shared_storage<Shared>();
   const Teams& teams = params.teams;
   const Line line(params.problem, teams);
@@ -198,9 +197,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Cut cut = cut_of(team);
   Window window{Window::kReplayed, 0};
   if (cut.chunk > 0) {
-    if (params.stash != nullptr && index == 0) fetch_initial_state(params, shared, cut, member);
+    const bool stashes = params.stash != nullptr && index == kThreads - 1;
+    if (stashes) fetch_initial_state(params, shared, cut, member);
     window = find_window(params, shared, cut_of(team - 1), cut, member);
-    if (params.stash != nullptr) stash_initial_state(params, shared);
+    if (stashes) stash_initial_state(params, shared);
   }
   if (index == 0) params.workspace->windows[blockIdx.x] = window;
   if (blockIdx.x == 0 && index <= teams.count) params.workspace->cuts[index] = cut_of(index);

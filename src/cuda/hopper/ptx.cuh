@@ -99,7 +99,7 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, const Coordina
 
 #undef GDN_COORDINATES
 
-// Returns once this thread's store_box() calls have read their sources.
+// Returns once this thread's stores have read their sources.
 __device__ __forceinline__ void wait_until_stores_have_read() {
   ::cuda::ptx::cp_async_bulk_commit_group();
   ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<0>{});
@@ -109,6 +109,11 @@ __device__ __forceinline__ void load_bytes(void* target, const void* source, uin
                                            Barrier& done) {
   ::cuda::ptx::cp_async_bulk(::cuda::ptx::space_cluster, ::cuda::ptx::space_global, target, source,
                              bytes, reinterpret_cast<uint64_t*>(&done));
+}
+
+__device__ __forceinline__ void store_bytes(void* target, const void* source, uint32_t bytes) {
+  ::cuda::ptx::cp_async_bulk(::cuda::ptx::space_global, ::cuda::ptx::space_shared, target, source,
+                             bytes);
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {

@@ -18,11 +18,12 @@ class SummaryWork {
  public:
   static constexpr bool kOutputs = false;
 
-  __device__ __forceinline__ void set_up(const RecurrenceParams& params) {
+  // False if there is nothing to do.
+  __device__ __forceinline__ bool set_up(const RecurrenceParams& params) {
     cudaGridDependencySynchronize();
     // From here on the plan is complete, and the main kernel may read it without waiting.
     cudaTriggerProgrammaticLaunchCompletion();
-    pieces_.plan(params);
+    return pieces_.plan(params);
   }
 
   template <class Preparer>
@@ -57,13 +58,15 @@ class SummaryWork {
 };
 
 // A block's stretch of the line: outputs and final states.
+template <Pass kPass>
 class MainWork {
  public:
   static constexpr bool kOutputs = true;
 
-  __device__ __forceinline__ void set_up(const RecurrenceParams& params) {
+  __device__ __forceinline__ bool set_up(const RecurrenceParams& params) {
     stretch_.set_up(params);
-    if (params.reversed && blockIdx.x == 0 && threadIdx.x == 0) *params.next_item = 0;
+    if (kPass == Pass::kReverse && blockIdx.x == 0 && threadIdx.x == 0) *params.next_item = 0;
+    return true;
   }
 
   template <class Preparer>
@@ -77,7 +80,7 @@ class MainWork {
   template <class Carrier>
   __device__ __forceinline__ void carry(const RecurrenceParams& params, Carrier& carrier) {
     // The carriers have nothing else to do until the first step is ready.
-    if (!params.reversed)
+    if (kPass != Pass::kReverse)
       zero_padding_rows(params.problem, blockIdx.x * kStateWarps + warp_id(),
                         gridDim.x * kStateWarps);
     stretch_.for_each_task(params, [&](const Task& task) {
@@ -98,7 +101,7 @@ class MainWork {
   }
 
  private:
-  Stretch stretch_;
+  Stretch<kPass == Pass::kForward> stretch_;
 };
 
 template <class Work>
@@ -132,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch_map(params.o);
     if (params.aligned_state) prefetch_map(params.initial_state);
   }
-  shared.work.set_up(params);
+  if (!shared.work.set_up(params)) return;
 
   if (warp < kStateWarps) {
     grow_registers<kCarrierRegisters>();
@@ -157,8 +160,8 @@ void start_padded(const RecurrenceParams& params, const Launch& launch) {
     start<recurrence_kernel<P, kKeyBlocks, kDirection, SummaryWork>>(
         {blocks, kThreads, sizeof(RecurrenceShared<SummaryWork>), true}, launch, params);
   }
-  start<recurrence_kernel<P, kKeyBlocks, kPass, MainWork>>(
-      {blocks, kThreads, sizeof(RecurrenceShared<MainWork>), planned}, launch, params);
+  start<recurrence_kernel<P, kKeyBlocks, kPass, MainWork<kPass>>>(
+      {blocks, kThreads, sizeof(RecurrenceShared<MainWork<kPass>>), planned}, launch, params);
 }
 
 // Training pads every K to 128, as the gradient kernel does.

@@ -6,6 +6,8 @@
 
 namespace gdn::cuda::hopper {
 
+// Training has no slots.
+template <bool kSlots>
 class Stretch {
  public:
   // Called by the whole block.
@@ -35,9 +37,15 @@ class Stretch {
     int chain = cuts_[0].chain - 1;
     do {
       const Task& last = tasks_.held();
-      chain += last.sequel == Task::kNextChain;
-      Task task = task_of(params, chain);
-      if (params.uses_slots && task.sequel != Task::kNone) apply_slots(params.problem, last, task);
+      Task task;
+      if (kSlots && last.sequel == Task::kSameChain) {
+        task = rest_of(last);
+      } else {
+        task = task_of(params, ++chain);
+        if (kSlots && params.uses_slots && task.sequel != Task::kNone)
+          apply_slots(params.problem.slots, task);
+      }
+      if (kSlots && params.uses_slots) stop_at_checkpoint(params.problem.slots, task);
       // One step cannot exchange states of two dtypes, so an idle task goes between them.
       if (task.loads_state() && last.write_slot != kNoSlot &&
           params.incoming_dtype != params.problem.final_state.dtype) {
@@ -91,24 +99,28 @@ class Stretch {
     return task;
   }
 
-  __device__ __forceinline__ static void apply_slots(const ForwardProblem& p, const Task& last,
-                                                     Task& task) {
-    const StateSlots& slots = p.slots;
+  __device__ __forceinline__ static void apply_slots(const StateSlots& slots, Task& task) {
     const int read_slot = slots.read_slot(task.sequence);
     if (task.start == Task::kInitialState) task.source = read_slot;
     if (!slots.reads_state(task.sequence)) task.start = Task::kZero;
     if (task.write_slot != kNoSlot) task.write_slot = slots.write_slot(task.sequence);
-    if (last.sequel == Task::kSameChain) {
-      task.start = Task::kHeld;
-      task.first_summary = task.end_summary;
-      task.first_chunk = task.first_output_chunk = last.end_chunk;
-    }
-    if (slots.checkpoints.present()) stop_at_checkpoint(slots, task);
     if (read_slot == kNoSlot) task = idle_task();
+  }
+
+  // What a checkpoint cut off a task.
+  __device__ __forceinline__ static Task rest_of(Task task) {
+    task.start = Task::kHeld;
+    task.sequel = Task::kNextChain;
+    task.first_summary = task.end_summary;
+    task.first_chunk = task.first_output_chunk = task.end_chunk;
+    task.end_chunk = task.rest.end_chunk;
+    task.write_slot = task.rest.write_slot;
+    return task;
   }
 
   // Ends the task at the first checkpoint that follows one of its output chunks and has a slot.
   __device__ __forceinline__ static void stop_at_checkpoint(const StateSlots& slots, Task& task) {
+    if (slots.checkpoint_columns == 0 || task.first_output_chunk >= task.end_chunk) return;
     const int interval = slots.checkpoint_interval / kChunk;
     const int end = min(divide(min(task.end_chunk, task.span.length / kChunk), interval).quotient,
                         slots.checkpoint_columns);
@@ -119,9 +131,11 @@ class Stretch {
       const int slot = column < end ? slots.checkpoint_slot(task.sequence, column) : kNoSlot;
       if (const unsigned found = __ballot_sync(kAllLanes, slot != kNoSlot); found != 0) {
         const int lane = __ffs(static_cast<int>(found)) - 1;
-        task.end_chunk = (first + lane + 1) * interval;
+        const int stop = (first + lane + 1) * interval;
+        if (stop < task.end_chunk || task.write_slot != kNoSlot) task.sequel = Task::kSameChain;
+        task.rest = {task.end_chunk, task.write_slot};
+        task.end_chunk = stop;
         task.write_slot = __shfl_sync(kAllLanes, slot, lane);
-        task.sequel = Task::kSameChain;
         return;
       }
     }
