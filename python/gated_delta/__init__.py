@@ -2,12 +2,14 @@
 
 from ._context_parallel import CPContext, build_cp_context
 from ._conv import causal_conv1d
+from ._fla import register_fla_backend
 from ._native import binding as _binding
 from ._norm import gated_rms_norm
 from ._plan import Plan, plan
 from ._recurrent import fused_recurrent_gated_delta_rule
 from ._rule import chunk_gated_delta_rule
 from ._stages import chunk_cumsum, chunk_fwd_h, chunk_fwd_o, chunk_wy_matrix, recompute_w_u
+from ._transformers import patch
 
 __all__ = [
     "CPContext",
@@ -21,8 +23,10 @@ __all__ = [
     "chunk_wy_matrix",
     "fused_recurrent_gated_delta_rule",
     "gated_rms_norm",
+    "patch",
     "plan",
     "recompute_w_u",
+    "register_fla_backend",
 ]
 
 __version__: str = str(_binding.version())
