@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -138,6 +139,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     trainable: dict[str, Contender] = {"gated_delta": ours}
     if importlib.util.find_spec("transformers"):
+        sys.modules["fla"] = None  # type: ignore[assignment]  # or it takes FLA's GPU kernels
         trainable["transformers"] = transformers
     ggml = {"ggml": functools.partial(cpu_ggml.bind, args.ggml)} if args.ggml else {}
 
