@@ -22,7 +22,7 @@ Grid whole_grid(const StageProblem& p) {
 
 // The tasks that run.
 Grid grid_of(const ForwardProblem& p, int threads) {
-  return divided(whole_grid(p), full_sequences(p), threads, group_size(p));
+  return divided(whole_grid(p), full_sequences(p), threads, kMostHeads, group_size(p));
 }
 
 Grid grid_of(const RecurrentProblem& r, int threads) {
@@ -41,15 +41,12 @@ Grid grid_of(const ChunkwiseProblem& p, int /*threads*/) {
   return whole_grid(p);
 }
 
-// The grid counts heads group by group. A skipped sequence needs no kernel, only zero outputs.
+// A skipped sequence needs no kernel, only zero outputs.
 bool complete(const ForwardProblem& p, Task& task) {
   task.span = span_of(p, task.sequence);
-  const int key_head = task.head * task.heads / group_size(p);
-  const int first = task.head * task.heads % group_size(p);
-  task.head = group_member(p, key_head, first);
   if (p.slots.read_slot(task.sequence) != kNoSlot) return true;
-  for (int member = first; member < first + task.heads; ++member) {
-    zero_rows(p.o, task.span, group_member(p, key_head, member), task.first_column, task.columns);
+  for (int place = task.head; place < task.head + task.heads; ++place) {
+    zero_rows(p.o, task.span, head_by_groups(p, place), task.first_column, task.columns);
   }
   return false;
 }

@@ -14,7 +14,7 @@ inline constexpr int kTileStep = 16;
 // Value columns are dealt to tasks in multiples of this.
 inline constexpr int kColumnBlock = 32;
 
-// Value heads of one group that a task may take together.
+// Value heads that a task may take together.
 inline constexpr int kMostHeads = 4;
 
 // Channels of the convolution that a task may take.
@@ -40,6 +40,11 @@ constexpr int group_member(const ForwardProblem& p, int key_head, int member) {
   return p.tiled_heads ? member * p.key_heads + key_head : key_head * group_size(p) + member;
 }
 
+// The value head at this place, when they are counted group by group.
+constexpr int head_by_groups(const ForwardProblem& p, int place) {
+  return group_member(p, place / group_size(p), place % group_size(p));
+}
+
 // Of one head's state in scratch memory.
 constexpr size_t state_floats(const ForwardProblem& p) {
   return size_t{1} * round_up(p.key_dim, kTileStep) * round_up(p.value_dim, kColumnBlock);
@@ -50,10 +55,11 @@ constexpr size_t state_floats(const ForwardProblem& p) {
 struct Task {
   Span span;  // a whole sequence, or one chunk for a stage that carries no state
   int sequence = 0;
-  int head = 0;  // a key head in a GradientsProblem, otherwise a value head
+  // A value head; a key head in a GradientsProblem; a place for head_by_groups in a ForwardProblem.
+  int head = 0;
   int first_column = 0;
   int columns = 0;
-  int heads = 1;          // for a ForwardProblem: this value head and the next ones of its group
+  int heads = 1;          // for a ForwardProblem: that place and the next ones
   int first_segment = 0;  // this and the next are for a GradientsProblem
   int last_segment = 0;
 };

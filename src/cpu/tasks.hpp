@@ -33,7 +33,7 @@ struct Grid {
     const int64_t unit = index / slabs();
     return {.span = {},
             .sequence = static_cast<int>(unit / heads),
-            .head = static_cast<int>(unit % heads),
+            .head = static_cast<int>(unit % heads) * bundle,
             .first_column = first_column,
             .columns = std::min(slab_columns, value_dim - first_column),
             .heads = bundle};
@@ -50,17 +50,20 @@ int full_sequences(const Problem& p) {
 }
 
 // Takes a grid of the widest slabs, and gives it the slabs and bundles that finish soonest if it
-// has `full_rows` equal rows. Heads in a bundle share the work on q and k, and slabs each repeat
-// it.
-inline Grid divided(const Grid& whole, int full_rows, int threads, int group = 1) {
-  constexpr int kKeyWork = 20;  // as a count of value columns
+// has `full_rows` equal rows. Each task finds its rows in memory, and works on the q and k of each
+// of its groups.
+inline Grid divided(const Grid& whole, int full_rows, int threads, int most_heads = 1,
+                    int group = 1) {
+  constexpr int kKeyWork = 16;  // both as counts of value columns
+  constexpr int kPageWork = 8;
   const auto time = [&](Grid grid) {
     grid.rows = full_rows;
-    return ceil_div(grid.tasks(), threads) * (grid.bundle * grid.slab_columns + kKeyWork);
+    return ceil_div(grid.tasks(), threads) *
+           (grid.bundle * grid.slab_columns + ceil_div(grid.bundle, group) * kKeyWork + kPageWork);
   };
   Grid best = whole;
-  for (int bundle = 1; bundle <= kMostHeads; ++bundle) {
-    if (group % bundle != 0) continue;
+  for (int bundle = 1; bundle <= most_heads; ++bundle) {
+    if (whole.heads % bundle != 0 || (group % bundle != 0 && bundle % group != 0)) continue;
     for (int slab = round_up(whole.slab_columns, kColumnBlock); slab > 0; slab -= kColumnBlock) {
       const Grid grid{whole.rows, whole.heads / bundle, whole.value_dim, slab, bundle};
       if (time(grid) < time(best)) best = grid;

@@ -24,12 +24,12 @@ inline PanelledState cut_state(const SegmentedProblem& b, float* cuts, const Tas
 inline void advance_state(const ForwardProblem& p, const Task& task, Span span, Chunk& chunk,
                           PanelledState state, PanelledState next, Tile residuals) {
   chunk.prepare(span, task.head, Chunk::kStateOnly);
-  load(task_rows(p.v, span, task), residuals.column_range(0, state.columns));
+  const Tile v = readable(task_rows(p.v, span, task), residuals.column_range(0, state.columns));
   const Span following = chunk_of(task.span, span.begin + span.length - task.span.begin, kTokens);
   chunk.expect(following, task.head, Chunk::kStateOnly);
   chunk.lookahead.expect(task_rows(p.v, following, task));
   for (int at = 0; at < state.columns; at += kPanel) {
-    chunk.advance<Chunk::kStateOnly>(state.panel(at), next.panel(at),
+    chunk.advance<Chunk::kStateOnly>(state.panel(at), next.panel(at), v.column_range(at, kPanel),
                                      residuals.column_range(at, kPanel));
   }
 }

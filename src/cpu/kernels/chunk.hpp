@@ -79,15 +79,12 @@ class Chunk {
       lookahead.expect(token_rows(p_.q, span, p_.key_head_of(head), p_.key_dim));
   }
 
-  // From S to S', which may be one panel. `values` holds v, and becomes o with kOutputs, else e.
+  // From S to S', which may be one panel. `results` gets o with kOutputs, else e, and may be v.
   template <Needs kNeeds>
-  void advance(Tile state, Tile next, Tile values) {
+  void advance(Tile state, Tile next, Tile v, Tile results) {
     constexpr int kRows = rows_for(kNeeds);
     multiply(keys_queries.row_range(0, kRows), state, work(kRows), &lookahead);
-    for (int at = 0; at < kPanel; at += kLanes) {
-      solve<kNeeds>(values, at);
-      if constexpr (kNeeds == kOutputs) form_outputs(values, at);
-    }
+    for (int at = 0; at < kPanel; at += kLanes) solve<kNeeds>(v, results, at);
     multiply_add(Transposed{key_half(keys_queries)}, work(kTokens), decay[kTokens - 1], state, next,
                  &lookahead);
   }
@@ -150,33 +147,23 @@ class Chunk {
 
   // By forward substitution, which is stable where a power series is not. k S becomes D_last u.
   template <Needs kNeeds>
-  void solve(Tile values, int at) {
-    Vector e[kTokens];
+  void solve(Tile v, Tile results, int at) {
+    Vector u[kTokens];
 #pragma GCC unroll 16
-    for (int i = 0; i < kTokens; ++i)
-      e[i] = vector_at(values[i] + at) - decay[i] * vector_at(work_[i] + at);
+    for (int i = 0; i < kTokens; ++i) {
+      Vector e = vector_at(v[i] + at) - decay[i] * vector_at(work_[i] + at);
 #pragma GCC unroll 16
-    for (int j = 0; j < kTokens; ++j) {
-      const Vector u = beta[j] * e[j];
+      for (int j = 0; j < i; ++j) e -= scores[i][j] * u[j];
+      u[i] = beta[i] * e;
+      vector_at(work_[i] + at) = decay_to_end(i) * u[i];
+      if constexpr (kNeeds == kOutputs) {
+        Vector o = read_weight(kTokens + i) * vector_at(work_[kTokens + i] + at);
 #pragma GCC unroll 16
-      for (int i = j + 1; i < kTokens; ++i) e[i] -= scores[i][j] * u;
-      vector_at(values[j] + at) = kNeeds == kOutputs ? u : e[j];
-      vector_at(work_[j] + at) = decay_to_end(j) * u;
-    }
-  }
-
-  // `values` goes from u to o.
-  void form_outputs(Tile values, int at) {
-    Vector o[kTokens];
-#pragma GCC unroll 16
-    for (int i = 0; i < kTokens; ++i)
-      o[i] = decay[i] * p_.scale * vector_at(work_[kTokens + i] + at);
-#pragma GCC unroll 16
-    for (int j = 0; j < kTokens; ++j) {
-      const Vector u = vector_at(values[j] + at);
-#pragma GCC unroll 16
-      for (int i = j; i < kTokens; ++i) o[i] += scores[kTokens + i][j] * u;
-      vector_at(values[j] + at) = o[j];
+        for (int j = 0; j <= i; ++j) o += scores[kTokens + i][j] * u[j];
+        vector_at(results[i] + at) = o;
+      } else {
+        vector_at(results[i] + at) = e;
+      }
     }
   }
 

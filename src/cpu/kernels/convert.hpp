@@ -10,6 +10,7 @@
 #endif
 
 #include "core/float_formats.hpp"
+#include "cpu/kernels/vector.hpp"
 
 namespace gdn::cpu::GDN_ISA {
 
@@ -24,6 +25,17 @@ template <class Format>
 void encode_run(Format /*format*/, const float* __restrict from,
                 typename Format::Storage* __restrict to, int count) {
   for (int at = 0; at < count; ++at) to[at] = Format::encode(from[at]);
+}
+
+// The compiler would call memmove, which is slow to start on rows this short.
+inline void decode_run(Float32 /*format*/, const float* from, float* to, int count) {
+  int at = 0;
+  for (; at + kLanes <= count; at += kLanes) vector_at(to + at) = opaque(vector_at(from + at));
+  for (; at < count; ++at) to[at] = from[at];
+}
+
+inline void encode_run(Float32 format, const float* from, float* to, int count) {
+  decode_run(format, from, to, count);
 }
 
 // Float16 takes a dozen operations that way, and one with the processor's own conversion.

@@ -1,4 +1,5 @@
-// The whole operator, a chunk at a time. The heads of a task share the work on q and k.
+// The whole operator, a chunk at a time. A task's heads take turns at each chunk. Their rows share
+// pages of memory, and those of one group also share the work on q and k.
 #pragma once
 
 #include "cpu/kernel_table.hpp"
@@ -15,49 +16,67 @@ class Forward {
       : p_(p),
         chunk_(p, arena),
         values_(arena.take(kTokens, round_up(p.value_dim, kColumnBlock))),
-        states_(arena.take_floats(smaller(group_size(p), kMostHeads) * state_floats(p))) {}
+        states_(arena.take_floats(smaller(p.value_heads, kMostHeads) * state_floats(p))) {}
 
-  void run(const Task& task) {
-    const int key_head = p_.key_head_of(task.head);
-    for_each_head(task, [&](const Task& one, PanelledState state) {
-      state.read(SequenceStates{p_, one}.initial());
-    });
-    for (int offset = 0; offset < task.span.length; offset += kTokens) {
-      const Span span = chunk_of(task.span, offset, kTokens);
-      const Span next = chunk_of(task.span, offset + span.length, kTokens);
-      chunk_.load_keys(span, key_head, Chunk::kOutputs);
-      chunk_.expect(next, task.head, Chunk::kOutputs);
-      for_each_head(task, [&](const Task& one, PanelledState state) {
-        advance(one, span, next, state);
-        state.write(SequenceStates{p_, one}.checkpoint_after(offset + span.length));
-      });
+  void run(const Task& bundle) {
+    for (int index = 0; index < bundle.heads; ++index) {
+      const Task task = task_of(bundle, index);
+      state_of(bundle, index).read(SequenceStates{p_, task}.initial());
     }
-    for_each_head(task, [&](const Task& one, PanelledState state) {
-      state.write(SequenceStates{p_, one}.last());
-    });
+    for (int offset = 0; offset < bundle.span.length; offset += kTokens) {
+      for (int index = 0; index < bundle.heads; ++index) advance(bundle, index, offset);
+    }
+    for (int index = 0; index < bundle.heads; ++index) {
+      const Task task = task_of(bundle, index);
+      state_of(bundle, index).write(SequenceStates{p_, task}.last());
+    }
   }
 
  private:
-  // Calls visit(the task of one head, its state).
-  template <class Visit>
-  void for_each_head(Task task, Visit visit) const {
-    for (int index = 0; index < task.heads; ++index) {
-      visit(task, PanelledState(states_ + index * state_floats(p_), p_.key_dim, task.columns));
-      task.head += group_member(p_, 0, 1);
-    }
+  Task task_of(Task bundle, int index) const {
+    bundle.head = head_by_groups(p_, bundle.head + index);
+    return bundle;
   }
 
-  void advance(const Task& task, Span span, Span next, PanelledState state) {
-    const Tile values = values_.column_range(0, state.columns);
+  PanelledState state_of(const Task& bundle, int index) const {
+    return {states_ + index * state_floats(p_), p_.key_dim, bundle.columns};
+  }
+
+  bool needs_keys(const Task& bundle, int index) const {
+    return index == 0 || (bundle.head + index) % group_size(p_) == 0;
+  }
+
+  // One head, over the chunk at `offset`.
+  void advance(const Task& bundle, int index, int offset) {
+    const Task task = task_of(bundle, index);
+    const Span span = chunk_of(task.span, offset, kTokens);
+    const PanelledState state = state_of(bundle, index);
+    if (needs_keys(bundle, index))
+      chunk_.load_keys(span, p_.key_head_of(task.head), Chunk::kOutputs);
     chunk_.apply_gates(span, task.head, Chunk::kOutputs);
-    load(task_rows(p_.v, span, task), values);
-    chunk_.lookahead.expect(task_rows(p_.o, span, task));
-    chunk_.lookahead.expect(task_rows(p_.v, next, task));
+
+    const Tile spare = values_.column_range(0, state.columns);
+    const Tile v = readable(task_rows(p_.v, span, task), spare);
+    const Slice o = task_rows(p_.o, span, task);
+    const Tile outputs = can_stand_for(o, spare) ? as_tile(o) : spare;
+    const bool is_last = index + 1 == bundle.heads;
+    expect(bundle, is_last ? 0 : index + 1, is_last ? offset + span.length : offset);
     for (int at = 0; at < state.columns; at += kPanel) {
-      chunk_.advance<Chunk::kOutputs>(state.panel(at), state.panel(at),
-                                      values.column_range(at, kPanel));
+      chunk_.advance<Chunk::kOutputs>(state.panel(at), state.panel(at), v.column_range(at, kPanel),
+                                      outputs.column_range(at, kPanel));
     }
-    store(values, task_rows(p_.o, span, task));
+    if (outputs.data == spare.data) store(spare, o);
+    state.write(SequenceStates{p_, task}.checkpoint_after(offset + span.length));
+  }
+
+  // Lists what that call of advance() will touch.
+  void expect(const Task& bundle, int index, int offset) {
+    const Task task = task_of(bundle, index);
+    const Span span = chunk_of(task.span, offset, kTokens);
+    chunk_.lookahead.clear();
+    if (needs_keys(bundle, index)) chunk_.expect(span, task.head, Chunk::kOutputs);
+    chunk_.lookahead.expect(task_rows(p_.v, span, task));
+    chunk_.lookahead.expect(task_rows(p_.o, span, task));
   }
 
   const Problem& p_;

@@ -55,16 +55,6 @@ class Recurrent {
  private:
   static Tile row(float* data, int count) { return {data, 1, round_up(count, kTileStep), 0}; }
 
-  static bool is_tile(const Slice& slice) {
-    return slice.data != nullptr && slice.dtype == DType::kFloat32 && slice.column_stride == 1 &&
-           slice.rows % kTileStep == 0 && slice.columns % kTileStep == 0;
-  }
-
-  static Tile as_tile(const Slice& slice) {
-    return {static_cast<float*>(slice.data) + slice.origin, slice.rows, slice.columns,
-            slice.row_stride};
-  }
-
   static void write(Tile state, const Slice& to) {
     if (to.data != nullptr && !(is_tile(to) && as_tile(to).data == state.data)) store(state, to);
   }

@@ -4,7 +4,8 @@
 //   u = beta (v - c (r k)^T S)        S' = r S c + k u^T        o = q^T S'
 //
 // S is read from memory once: its second reading finds it in cache. Each layout sums over keys in
-// the order that suits it, so the two differ in the last bits.
+// the order that suits it, so the two differ in the last bits. The compiler may fuse either product
+// of r S + k u^T with the sum, and opaque() rules one out, so strips of every width round alike.
 #pragma once
 
 #include "cpu/kernels/tile.hpp"
@@ -34,17 +35,6 @@ void find_update(const Token& token, int at, Vector read) {
   vector_at(token.v + at) = vector_at(token.beta + at) * error;
 }
 
-// The compiler may fuse either product of a b + c d with the sum. This rules one out, so that
-// strips of every width round alike.
-[[gnu::always_inline]] inline Vector rounded(Vector product) {
-#ifdef __x86_64__
-  asm("" : "+v"(product));
-#else
-  asm("" : "+w"(product));
-#endif
-  return product;
-}
-
 // For a state [value, key]. `next` may be `state`.
 template <bool kValueDecay>
 void step_values_first(Token token, Tile state, Tile next) {
@@ -58,7 +48,6 @@ void step_values_first(Token token, Tile state, Tile next) {
         const Vector key = vector_at(token.decayed_key + at);
         for (int n = 0; n < kRows; ++n) {
           sums[n] += key * vector_at(state[first + row + n] + at);
-
           prefetch(next[first + row + n + kRowsAhead] + at);
         }
       }
@@ -80,7 +69,7 @@ void step_values_first(Token token, Tile state, Tile next) {
         for (int n = 0; n < kRows; ++n) {
           Vector s = key_decay * vector_at(state[first + row + n] + at);
           if constexpr (kValueDecay) s *= value_decay[n];
-          s = rounded(s) + k * u[n];
+          s = opaque(s) + k * u[n];
           vector_at(next[first + row + n] + at) = s;
           sums[n] += q * s;
           prefetch(state[first + row + n + 2 * kRowsAhead] + at);
@@ -95,11 +84,12 @@ void step_values_first(Token token, Tile state, Tile next) {
 // A strip of columns of a state [key, value].
 template <bool kValueDecay, int kVectors>
 void step_strip(Token token, Tile state, Tile next, int first) {
+  const bool skips_columns = state.stride != kVectors * kLanes;
   Vector sums[kVectors] = {};
   for (int key = 0; key < state.rows; ++key) {
     for (int n = 0; n < kVectors; ++n) {
       sums[n] += token.decayed_key[key] * vector_at(state[key] + first + n * kLanes);
-      if (starts_line(n)) prefetch(state[key + kRowsAhead] + first + n * kLanes);
+      if (starts_line(n) && skips_columns) prefetch(state[key + kRowsAhead] + first + n * kLanes);
     }
   }
   for (int n = 0; n < kVectors; ++n) {
@@ -107,7 +97,8 @@ void step_strip(Token token, Tile state, Tile next, int first) {
     sums[n] = Vector{};
   }
 
-  for (int key = 0; key < state.rows; ++key) {
+  // Backwards, since the last rows are the ones still in the L1 cache.
+  for (int key = state.rows - 1; key >= 0; --key) {
     const float k = token.k[key];
     const float q = token.q[key];
     const float key_decay = token.key_decay[key];
@@ -115,9 +106,9 @@ void step_strip(Token token, Tile state, Tile next, int first) {
       const int at = first + n * kLanes;
       Vector s = key_decay * vector_at(state[key] + at);
       if constexpr (kValueDecay) s *= vector_at(token.value_decay + at);
-      s = rounded(s) + k * vector_at(token.v + at);
+      s = opaque(s) + k * vector_at(token.v + at);
       vector_at(next[key] + at) = s;
-      if (starts_line(n)) prefetch(next[key + kRowsAhead] + at);
+      if (starts_line(n)) prefetch_to_write(next[key - kRowsAhead / 2] + at);
       sums[n] += q * s;
     }
   }

@@ -116,6 +116,28 @@ void for_each_square(const Slice& slice, Tile tile, Visit visit) {
   });
 }
 
+// Whether kernels can work on the slice where it lies.
+inline bool is_tile(const Slice& slice) {
+  return slice.data != nullptr && slice.dtype == DType::kFloat32 && slice.column_stride == 1 &&
+         slice.rows % kTileStep == 0 && slice.columns % kTileStep == 0;
+}
+
+inline bool can_stand_for(const Slice& slice, Tile tile) {
+  return is_tile(slice) && slice.rows == tile.rows && slice.columns == tile.columns;
+}
+
+inline Tile as_tile(const Slice& slice) {
+  return {static_cast<float*>(slice.data) + slice.origin, slice.rows, slice.columns,
+          slice.row_stride};
+}
+
+// The slice itself, or else a copy of it in `spare`.
+inline Tile readable(const Slice& from, Tile spare) {
+  if (can_stand_for(from, spare)) return as_tile(from);
+  load(from, spare);
+  return spare;
+}
+
 // An absent tensor counts as zeros.
 inline void load_or_zero(const Slice& from, Tile to) {
   if (from.data == nullptr) return fill_zero(to);

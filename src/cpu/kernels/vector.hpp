@@ -20,10 +20,21 @@ using Vector [[gnu::vector_size(kLanes * sizeof(float)), gnu::may_alias, gnu::al
 inline Vector& vector_at(float* address) { return *reinterpret_cast<Vector*>(address); }
 inline Vector vector_at(const float* address) { return *reinterpret_cast<const Vector*>(address); }
 
+// The same vector, of which the compiler then knows nothing.
+[[gnu::always_inline]] inline Vector opaque(Vector vector) {
+#ifdef __x86_64__
+  asm("" : "+v"(vector));
+#else
+  asm("" : "+w"(vector));
+#endif
+  return vector;
+}
+
 inline constexpr int kCacheLine = 64;
 
-// Into the L2 cache. The address need not be valid.
+// Into the L2 cache, and into the L1 cache. The address need not be valid.
 inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1, 3); }
 
 // Within two units in the last place: e^x = 2^n e^r, with e^r from its Taylor series.
 inline Vector exp(Vector x) {
