@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._allocation import Allocator, empty_like
 from ._arguments import Input
 from ._operation import Operation, Outputs, without_derivative
 
@@ -81,11 +82,13 @@ class Backward:
         gradients = dict(zip(self._always + self._optional, results, strict=True))
         return tuple(gradients.get(position) for position in range(len(ctx.needs_input_grad)))
 
-    def _allocate(self, tensors: Sequence[Any], options: Sequence[Any], _: object) -> Outputs:
+    def _allocate(
+        self, tensors: Sequence[Any], options: Sequence[Any], allocator: Allocator
+    ) -> Outputs:
         wanted = [True] * len(self._always) + list(options[self._option_count :])
         inputs = (tensors[position] for position in self._always + self._optional)
         return tuple(
-            x.new_empty(x.shape) if w else None for x, w in zip(inputs, wanted, strict=True)
+            empty_like(allocator, x) if w else None for x, w in zip(inputs, wanted, strict=True)
         )
 
 

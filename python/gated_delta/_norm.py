@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._allocation import Allocator
+from ._allocation import Allocator, empty_like
 from ._arguments import Input, to_activation, to_number
 from ._backward import Backward
 from ._operation import Operation, Outputs
@@ -18,12 +18,7 @@ _OPTIONS = ("float eps", "int activation")
 
 
 def _allocate(tensors: Sequence[Any], _: Sequence[Any], allocator: Allocator) -> Outputs:
-    x = tensors[0]
-    shape = tuple(x.shape)
-    strides: tuple[int, ...] = (1,)
-    for size in shape[:0:-1]:
-        strides = (size * strides[0], *strides)
-    return (allocator(x)(shape, strides[: len(shape)], x.dtype),)
+    return (empty_like(allocator, tensors[0]),)
 
 
 _backward = Backward(

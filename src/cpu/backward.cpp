@@ -11,7 +11,7 @@ namespace gdn::cpu {
 namespace {
 
 // A thread holds the state before each chunk of one segment; the workspace holds one at each cut.
-constexpr int kLongestSegment = 512;
+constexpr int kLongestSegment = 256;
 constexpr int kShortestSegment = 64;
 
 // A chain is all segments of a sequence and key head. Splitting chains lets any number of threads

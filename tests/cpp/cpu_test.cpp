@@ -135,7 +135,7 @@ void expect_the_same_bits_on_any_threads(Call& call) {
   }
 }
 
-// Thread counts change the slabs of columns, and which heads of a group share a task.
+// Thread counts change the slabs of columns, and which heads share a task.
 TEST_P(InstructionSet, BitsDoNotDependOnTheThreadCount) {
   ForwardCall whole(ForwardCase(GDN_FLOAT32, {1, 70, 1, 4, 72, 200}), {});
   expect_the_same_bits_on_any_threads(whole);
@@ -150,7 +150,21 @@ TEST_P(InstructionSet, BitsDoNotDependOnTheThreadCount) {
   }
 }
 
-// One thread walks back over cuts 512 tokens apart. More take segments of several lengths as tasks.
+// A task's heads may be part of a group or several groups. Whole chunks of v and o are not copied.
+TEST_P(InstructionSet, HeadsThatShareATaskMatchTheOracleOnAnyThreads) {
+  for (const auto& [key_heads, value_heads] : {std::pair{8, 8}, {4, 8}, {2, 6}, {1, 8}, {5, 5}}) {
+    for (const bool tiled : {false, true}) {
+      ForwardCase c(GDN_FLOAT32, {1, 40, key_heads, value_heads, 24, 64});
+      c.tiled_heads = tiled;
+      ForwardCall call(c, {});
+      call.run();
+      EXPECT_EQ(call.verify().failure, "") << c.summary();
+      expect_the_same_bits_on_any_threads(call);
+    }
+  }
+}
+
+// One thread walks back over cuts 256 tokens apart. More take segments of several lengths as tasks.
 TEST_P(InstructionSet, GradientsDoNotDependOnTheThreadCount) {
   ForwardCase ragged(GDN_FLOAT32, {1, 1200, 2, 4, 20, 40, {3, 40, 40, 1130, 1195}});
   ragged.tiled_heads = true;
@@ -194,13 +208,13 @@ TEST(Cpu, WorkspaceDoesNotGrowWithTokens) {
   }
 }
 
-TEST(Cpu, BackwardWorkspaceGrowsByAStateEvery512Tokens) {
+TEST(Cpu, BackwardWorkspaceGrowsByAStateEvery256Tokens) {
   const auto bytes = [](int tokens) {
     BackwardCall call(BackwardCase(GDN_FLOAT32, {1, tokens, 1, 1, 32, 32}), {});
     call.context.threads = 1;
     return call.plan().workspace_bytes;
   };
-  EXPECT_EQ(bytes(11 * 512) - bytes(512), sizeof(float) * 10 * 32 * 32);
+  EXPECT_EQ(bytes(11 * 256) - bytes(256), sizeof(float) * 10 * 32 * 32);
 }
 
 // exp(-95) is a float32 denormal, and arithmetic on those is slow.
