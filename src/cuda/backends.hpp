@@ -21,7 +21,7 @@ class DeviceGuard {
 
  private:
   int device_;
-  int previous_ = 0;
+  int previous_;
 };
 
 // Every operation, on compute capability 8.0 and later. Only backward passes need a workspace.

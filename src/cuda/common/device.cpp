@@ -20,6 +20,12 @@ void check(cudaError_t status, const char* action) {
   throw Error(GDN_RUNTIME_ERROR, std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding a CUDA device");
+  return device;
+}
+
 int compute_capability(int device) {
   return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
          attribute(cudaDevAttrComputeCapabilityMinor, device);
@@ -32,8 +38,7 @@ size_t shared_memory_limit(int device) {
 }
 
 // Setting the device even when it is current binds its context to a thread that has none yet.
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "finding a CUDA device");
+DeviceGuard::DeviceGuard(int device) : device_(device), previous_(current_device()) {
   check(cudaSetDevice(device), "selecting the tensors' CUDA device");
 }
 

@@ -13,6 +13,8 @@ namespace gdn::cuda {
 // Throws a runtime error that names what failed.
 void check(cudaError_t status, const char* action);
 
+int current_device();
+
 // 10 x major + minor.
 int compute_capability(int device);
 int multiprocessors(int device);

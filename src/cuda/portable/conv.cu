@@ -1,11 +1,11 @@
-// The causal convolution. conv.cuh describes its two kernels.
+// The causal convolution. conv.cuh describes its two kinds of block.
 #include "cuda/backends.hpp"
 #include "cuda/portable/conv.cuh"
 
 namespace gdn::cuda::portable {
 namespace {
 
-constexpr int kSteps = 64;  // the tokens that a block reads
+constexpr int kSteps = 32;  // the tokens that a block reads
 constexpr int kGroup = 8;   // the tokens whose loads are in flight together
 constexpr int kBlocksPerMultiprocessor = 4;
 
@@ -13,20 +13,19 @@ constexpr int kBlocksPerMultiprocessor = 4;
 template <int kWidth>
 constexpr int kTileTokens = kSteps - (kWidth - 1);
 
-struct BodyParams {
+struct Params {
   ConvProblem problem;
   Tiling tiling;
 };
 
 template <class Piece, int kWidth>
-__global__ void __launch_bounds__(kConvThreads, kBlocksPerMultiprocessor)
-    body_kernel(const __grid_constant__ BodyParams params) {
+__device__ __forceinline__ void run_body(const Params& params) {
   constexpr int kChannels = Piece::kSize;
   const ConvProblem& p = params.problem;
   const int channel = params.tiling.thread_in_row() * kChannels, count = p.channels - channel;
   const int tile = params.tiling.tile_in_batch(), batch = tile / params.tiling.tiles;
-  const int begin = tile % params.tiling.tiles * kTileTokens<kWidth>;
-  const int end = min(begin + kTileTokens<kWidth>, p.tokens);
+  const int begin = tile % params.tiling.tiles * params.tiling.tile_tokens;
+  const int end = min(begin + params.tiling.tile_tokens, p.tokens);
   const int64_t x_origin = p.x.offset(batch, 0, channel), y_origin = p.y.offset(batch, 0, channel);
 
   Piece next[kGroup];
@@ -110,7 +109,7 @@ class History {
 };
 
 template <int kWidth>
-__global__ void __launch_bounds__(kConvThreads) edge_kernel(const __grid_constant__ ConvProblem p) {
+__device__ __forceinline__ void run_edge(const ConvProblem& p) {
   const int slabs = ceil_div(p.channels, kConvThreads);
   const int sequence = blockIdx.x / slabs,
             channel = blockIdx.x % slabs * kConvThreads + threadIdx.x;
@@ -147,16 +146,19 @@ __global__ void __launch_bounds__(kConvThreads) edge_kernel(const __grid_constan
 }
 
 template <class Piece, int kWidth>
+__global__ void __launch_bounds__(kConvThreads, kBlocksPerMultiprocessor)
+    conv_kernel(const __grid_constant__ Params params) {
+  if (params.tiling.takes_edges()) return run_edge<kWidth>(params.problem);
+  run_body<Piece, kWidth>(params);
+}
+
+template <class Piece, int kWidth>
 void run_with(const ConvProblem& p, const Launch& launch) {
-  if (p.sequences > 0) {
-    const int64_t blocks = int64_t{p.sequences} * ceil_div(p.channels, kConvThreads);
-    start<edge_kernel<kWidth>>({blocks, kConvThreads}, launch, p);
-  }
-  // Packed tokens may also be padding.
-  if (p.batch == 0 || p.tokens <= (p.cu_seqlens.present() ? 0 : kWidth)) return;
-  const Tiling tiling(p, Piece::kSize, kTileTokens<kWidth>);
-  start<body_kernel<Piece, kWidth>>({tiling.blocks(p), kConvThreads}, launch,
-                                    BodyParams{p, tiling});
+  const Tiling tiling(p, p.sequences, Piece::kSize, kTileTokens<kWidth>);
+  const bool has_body = p.cu_seqlens.present() || p.tokens > kWidth;  // or padding, if packed
+  const int64_t blocks = has_body ? tiling.blocks(p) : tiling.edge_blocks;
+  if (blocks == 0) return;
+  start<conv_kernel<Piece, kWidth>>({blocks, kConvThreads}, launch, Params{p, tiling});
 }
 
 }  // namespace

@@ -2,9 +2,10 @@
 //
 // The weights get leading zeros up to kWidth taps, 4 or 8. The first kWidth tokens of a sequence
 // are its *edge*, and the others its *body*. A body token's window lies within its own sequence, so
-// the body kernel streams through a tile of tokens with no regard for sequences, and only masks
-// what it keeps. The edge kernel has a thread for each sequence and channel, and alone touches
-// states. So it can update them in place, and a step of decoding needs nothing else.
+// a body block streams through a tile of tokens with no regard for sequences, and only masks what
+// it keeps. The edge blocks have a thread for each sequence and channel, and alone touch states. So
+// they can update them in place, and a step of decoding needs nothing else. They come first in the
+// grid, where the body hides their chains of loads.
 #pragma once
 
 #include "cuda/common/padding.cuh"
@@ -83,21 +84,30 @@ __device__ __forceinline__ Place place_of(const ConvProblem& p, int batch, int t
   return {before >= 0 && after >= 0, sequence, before, after};
 }
 
-// How a body kernel's blocks cover the batch. Neighbouring blocks take the same tokens.
+// How the blocks cover the batch. Neighbouring body blocks take the same tokens.
 struct Tiling {
+  int edge_blocks;
   int slabs;  // of channels
+  int tile_tokens;
   int tiles;  // in each batch row
 
-  Tiling(const ConvProblem& p, int channels_of_a_thread, int tile_tokens)
-      : slabs(ceil_div(p.channels, kConvThreads * channels_of_a_thread)),
+  Tiling(const ConvProblem& p, int edge_rows, int channels_of_a_thread, int tokens_of_a_tile)
+      : edge_blocks(edge_rows * ceil_div(p.channels, kConvThreads)),
+        slabs(ceil_div(p.channels, kConvThreads * channels_of_a_thread)),
+        tile_tokens(tokens_of_a_tile),
         tiles(ceil_div(p.tokens, tile_tokens)) {}
 
-  int64_t blocks(const ConvProblem& p) const { return int64_t{slabs} * tiles * p.batch; }
-
-  __device__ __forceinline__ int thread_in_row() const {
-    return blockIdx.x % slabs * kConvThreads + threadIdx.x;
+  int64_t blocks(const ConvProblem& p) const {
+    return edge_blocks + int64_t{slabs} * tiles * p.batch;
   }
-  __device__ __forceinline__ int tile_in_batch() const { return blockIdx.x / slabs; }
+
+  __device__ __forceinline__ bool takes_edges() const { return blockIdx.x < edge_blocks; }
+  __device__ __forceinline__ int thread_in_row() const {
+    return (blockIdx.x - edge_blocks) % slabs * kConvThreads + threadIdx.x;
+  }
+  __device__ __forceinline__ int tile_in_batch() const {
+    return (blockIdx.x - edge_blocks) / slabs;
+  }
 };
 
 // Loads the tokens from `first` on, as far as they lie in [0, end). `origin` is token 0's offset.

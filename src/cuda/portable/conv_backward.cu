@@ -3,7 +3,7 @@
 //   ds[t] = dy[t] slope(s[t])        dx[t] = sum over j of weight[j] ds[t + (W - 1) - j]
 //   d_weight[j] = sum over t of ds[t] x[t - (W - 1) + j]        d_bias = sum over t of ds[t]
 //
-// conv.cuh describes the two kernels. Here the edge kernel also stores dx of the tokens that the
+// conv.cuh describes the two kinds of block. Here the edges also store dx of the tokens that the
 // final state holds. Each tile, and each group of edges, leaves one row of partial sums for the
 // weights.
 #include "cuda/backends.hpp"
@@ -12,14 +12,11 @@
 namespace gdn::cuda::portable {
 namespace {
 
-constexpr int kSteps = 128;  // the tokens that a block reads
-constexpr int kGroup = 8;    // the tokens whose loads are in flight together
+constexpr int kGroup = 8;  // the tokens whose loads are in flight together
 constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kMaxEdgeGroups = 64;
-
-// The tokens that a block writes.
-template <int kWidth>
-constexpr int kTileTokens = kSteps - 2 * (kWidth - 1);
+constexpr int kShortestTile = 26;
+constexpr int kLongestTile = 512;
 
 struct Params {
   ConvBackwardProblem problem;
@@ -83,15 +80,14 @@ __device__ __forceinline__ int tail_length(const ConvBackwardProblem& b) {
 }
 
 template <class Piece, int kWidth>
-__global__ void __launch_bounds__(kConvThreads, kBlocksPerMultiprocessor)
-    body_kernel(const __grid_constant__ Params params) {
+__device__ __forceinline__ void run_body(const Params& params) {
   constexpr int kChannels = Piece::kSize, kHalo = kWidth - 1;
   const ConvBackwardProblem& b = params.problem;
   const ConvProblem& p = b.forward;
   const int channel = params.tiling.thread_in_row() * kChannels, count = p.channels - channel;
   const int tile = params.tiling.tile_in_batch(), batch = tile / params.tiling.tiles;
-  const int begin = tile % params.tiling.tiles * kTileTokens<kWidth>;
-  const int end = min(begin + kTileTokens<kWidth>, p.tokens);
+  const int begin = tile % params.tiling.tiles * params.tiling.tile_tokens;
+  const int end = min(begin + params.tiling.tile_tokens, p.tokens);
   const int read_end = min(end + kHalo, p.tokens);
   const int64_t x_origin = p.x.offset(batch, 0, channel),
                 d_y_origin = b.d_y.offset(batch, 0, channel);
@@ -204,7 +200,7 @@ struct Edge {
 };
 
 template <int kWidth>
-__global__ void __launch_bounds__(kConvThreads) edge_kernel(const __grid_constant__ Params params) {
+__device__ __forceinline__ void run_edges(const Params& params) {
   const ConvBackwardProblem& b = params.problem;
   const ConvProblem& p = b.forward;
   const int slabs = ceil_div(p.channels, kConvThreads);
@@ -226,11 +222,29 @@ __global__ void __launch_bounds__(kConvThreads) edge_kernel(const __grid_constan
   stream.store_sums(params.sums, group, channel);
 }
 
-template <int kWidth>
+template <class Piece, int kWidth>
+__global__ void __launch_bounds__(kConvThreads, kBlocksPerMultiprocessor)
+    conv_backward_kernel(const __grid_constant__ Params params) {
+  if (params.tiling.takes_edges()) return run_edges<kWidth>(params);
+  run_body<Piece, kWidth>(params);
+}
+
+// Long tiles read less halo and leave fewer partial sums, but a last wave of blocks that is nearly
+// empty takes as long as a full one. So they are cut to fill whole waves. Packed and gathered
+// pieces get the same tiles, and so the same bits.
+int tile_tokens(const ConvProblem& p) {
+  const int wave = kBlocksPerMultiprocessor * multiprocessors(current_device());
+  const int64_t strips =
+      std::max(p.batch, 1) * int64_t{ceil_div(p.channels, kConvThreads * kPackedChannels)};
+  const int64_t waves = ceil_div(strips * ceil_div(p.tokens, kLongestTile), wave);
+  const int tiles = std::max(static_cast<int>(waves * wave / strips), 1);
+  return std::max(ceil_div(p.tokens, tiles), kShortestTile);
+}
+
 Params params_of(const ConvBackwardProblem& b, int channels_of_a_thread, void* workspace) {
   const ConvProblem& p = b.forward;
-  const Tiling tiling(p, channels_of_a_thread, kTileTokens<kWidth>);
   const int groups = std::min(p.sequences, kMaxEdgeGroups);
+  const Tiling tiling(p, groups, channels_of_a_thread, tile_tokens(p));
   return {b,
           tiling,
           groups,
@@ -240,20 +254,16 @@ Params params_of(const ConvBackwardProblem& b, int channels_of_a_thread, void* w
 
 template <class Piece, int kWidth>
 void run_with(const ConvBackwardProblem& b, const Launch& launch) {
-  const Params params = params_of<kWidth>(b, Piece::kSize, launch.workspace);
-  const int edge_blocks = params.edge_groups * ceil_div(b.forward.channels, kConvThreads);
-  const int64_t body_blocks = params.tiling.blocks(b.forward);
-  if (edge_blocks > 0) start<edge_kernel<kWidth>>({edge_blocks, kConvThreads}, launch, params);
-  if (body_blocks > 0)
-    start<body_kernel<Piece, kWidth>>({body_blocks, kConvThreads}, launch, params);
+  const Params params = params_of(b, Piece::kSize, launch.workspace);
+  const Grid grid{params.tiling.blocks(b.forward), kConvThreads};
+  if (grid.blocks > 0) start<conv_backward_kernel<Piece, kWidth>>(grid, launch, params);
   start_sums(params.sums, launch);
 }
 
 }  // namespace
 
 size_t workspace_bytes(const ConvBackwardProblem& b) {
-  const Params params = b.forward.width > kUsualWidth ? params_of<kMaxConvWidth>(b, 1, nullptr)
-                                                      : params_of<kUsualWidth>(b, 1, nullptr);
+  const Params params = params_of(b, 1, nullptr);
   return params.sums.is_wanted() ? params.sums.bytes() : 0;
 }
 
