@@ -20,8 +20,8 @@ constexpr int kMaxPieces = 2;    // of a lane
 constexpr int kForwardRows = 4;  // that a team has in flight, with packed pieces
 constexpr int kBackwardRows = 2;
 constexpr int kForwardBlocks = 1 << 20;
-// The backward pass's blocks each leave a row of partial sums.
-constexpr int kBackwardBlocks = 1056;
+// The backward pass runs one wave of blocks, and each leaves a row of partial sums.
+constexpr int kBackwardBlocksPerMultiprocessor = 2;
 
 struct Params {
   NormBackwardProblem problem;  // the forward pass has only `forward`
@@ -186,7 +186,7 @@ __device__ __forceinline__ void store_partial_sums(const Params& params, const L
 }
 
 template <class Piece, int kPieces, int kRows>
-__global__ void __launch_bounds__(kThreads, kPieces == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, kPieces == 1 ? kBackwardBlocksPerMultiprocessor : 1)
     backward_kernel(const __grid_constant__ Params params) {
   const NormBackwardProblem& b = params.problem;
   const NormProblem& p = b.forward;
@@ -254,8 +254,9 @@ int blocks_of(const Params& params, int rows_in_flight, int most) {
 
 PartialSums sums_of(const Params& params, void* workspace) {
   const NormBackwardProblem& b = params.problem;
+  const int wave = kBackwardBlocksPerMultiprocessor * multiprocessors(current_device());
   return {static_cast<float*>(workspace),
-          blocks_of(params, kBackwardRows, kBackwardBlocks),
+          blocks_of(params, kBackwardRows, wave),
           b.forward.width,
           0,
           {},
