@@ -38,12 +38,15 @@ struct Grid {
   bool overlaps_previous = false;
 };
 
+// A kernel that needs more shared memory than this must always be started with the same amount.
+inline constexpr int kDefaultSharedBytes = 48 * 1024;
+
 template <auto kKernel, class Params>
 void start(const Grid& grid, const Launch& launch, const Params& params) {
   // One bit for each device on which this kernel's shared memory limit has been raised.
   static std::atomic<uint64_t> prepared{0};
   const uint64_t device_bit = launch.device < 64 ? uint64_t{1} << launch.device : 0;
-  if ((prepared & device_bit) == 0) {
+  if (grid.shared_bytes > kDefaultSharedBytes && (prepared & device_bit) == 0) {
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                grid.shared_bytes),
           "preparing a kernel");

@@ -93,6 +93,13 @@ __device__ __forceinline__ char* stepped(char* base, int index, int step) {
   return result;
 }
 
+// Loads four words from device memory, and brings the rest of their line to L2.
+__device__ __forceinline__ void load_words(uint32_t (&w)[4], const void* source) {
+  asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(source));
+}
+
 // Loads N words from device memory if the source is `valid`. Written in C++, this becomes a branch
 // for each load.
 template <int N>

@@ -20,10 +20,12 @@ inline constexpr int kMaxBlocks = 132;
 inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 
 // Costs, in chunks.
-inline constexpr int kChainCost = 2;   // loading and storing a state
-inline constexpr int kSplitCost = 14;  // planning, and finding the state at a cut
+inline constexpr int kChainCost = 4;   // loading and storing a state
+inline constexpr int kSplitCost = 19;  // planning, and finding the state at a cut
 inline constexpr int kShortestStretch = 4;
-inline constexpr int kLongestReplay = 8;  // a longer window is cheaper to summarise
+inline constexpr float kWindowCost = 4.0F;  // reaching the state at a cut
+inline constexpr float kTaper = 0.15F;      // half of what the folds over one more stretch add
+inline constexpr int kLongestReplay = 8;    // a longer window is cheaper to summarise
 
 // Splitting also summarises the heads that decay slowly, for about an eighth more.
 GDN_HOST_DEVICE constexpr bool splitting_pays(int equal_stretch, int longest_whole_stretch) {
@@ -97,7 +99,10 @@ class Line {
     const auto [track, into_chain] = divide(into_sequence, width);
     const int chain = sequence * tracks_ + track;
 
-    const int chunk = max(into_chain - kChainCost / 2, 0);
+    const auto [shares, left_over] = divide(parts, p_.sequences * tracks_);
+    const bool cut_alike = left_over == 0 && (p_.sequences == 1 || !p_.cu_seqlens.present());
+    const int chunk = cut_alike ? balanced_cut(part - chain * shares, shares, width - kChainCost)
+                                : max(into_chain - kChainCost / 2, 0);
     const bool past_last = chunk > 0 && (chunk * kChunk >= span_of(p_, sequence).length ||
                                          p_.slots.read_slot(sequence) == kNoSlot);
     const bool nearer_end = 2 * into_chain > width;
@@ -107,6 +112,16 @@ class Line {
   }
 
  private:
+  // The chunks before stretch `share` of a chain that has `shares` to itself. The first stretch
+  // needs no window and later ones fold ever more summaries, so they get shorter along the chain.
+  __device__ __forceinline__ static int balanced_cut(int share, int shares, int chunks) {
+    if (share == 0) return 0;
+    const float lead = fminf(kWindowCost, chunks - shares);
+    const float each = __fdividef(chunks - lead, shares);
+    const float taper = fminf(kTaper, __fdividef(0.5F * (each - 1), shares - 1));
+    return __float2int_rn(lead + share * (each + taper * (shares - share)));
+  }
+
   // Where a sequence starts, for one track. Rounding offsets down leaves each sequence room for its
   // chunks and needs no prefix sum.
   __device__ __forceinline__ int start_of(int sequence) const {

@@ -28,6 +28,7 @@ constexpr int kBulkBytes = 16;  // the unit and alignment of a bulk prefetch
 // What a kernel is compiled for. All of them sum in the same order.
 enum class Form {
   kWhole,    // K is 128, and V a multiple of a block's columns: no bounds to check
+  kPaired,   // the same for a small batch, whose time is that of its chain of loads
   kPlain,    // any K and V that are multiples of four
   kGeneral,  // also trees, gk, gv, a beta for each value, and q, k and v with any strides
 };
@@ -114,10 +115,11 @@ template <Contiguous kAxis, Form kForm>
 __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     recurrent_kernel(const __grid_constant__ Params params) {
   constexpr bool kGeneral = kForm == Form::kGeneral;
-  constexpr bool kWhole = kForm == Form::kWhole;
+  constexpr bool kPaired = kForm == Form::kPaired;
+  constexpr bool kWhole = kPaired || kForm == Form::kWhole;
   // A load that follows the state's loads waits for them, so staging first hides it behind the
   // prefetch. On an H100 that pays for V-first states, and costs K-first ones 2% at large batches.
-  constexpr bool kStagesFirst = kAxis == Contiguous::kKeys;
+  constexpr bool kStagesFirst = kPaired || kAxis == Contiguous::kKeys;
   const RecurrentProblem& problem = params.problem;
   const ForwardProblem& p = problem.rule;
   Shared<kGeneral>& shared = shared_storage<Shared<kGeneral>>();
@@ -130,7 +132,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
         p, block * params.warps + warp, params.padding_blocks * params.warps,
         [&](int token) { zero_token(p.o, 0, token, p.value_heads, p.value_dim); });
   }
-  if (!p.slots.read.present()) prefetch_share(params, unit, unit.sequence);
+  const bool prefetches_at_once = !kPaired && !p.slots.read.present();
+  if (prefetches_at_once) prefetch_share(params, unit, unit.sequence);
   wait_for_previous_kernel();
 
   // Waiting for the offsets would put a second trip to memory before the first step. So each warp
@@ -151,7 +154,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
   const int read_slot = p.slots.read_slot(unit.sequence);
   const bool skipped = read_slot == kNoSlot;
   const bool reads = !skipped && p.initial_state.present() && p.slots.reads_state(unit.sequence);
-  if (reads && p.slots.read.present()) prefetch_share(params, unit, read_slot);
+  if (reads && !prefetches_at_once) prefetch_share(params, unit, read_slot);
   const bool carries = warp < params.carriers;
   StateTile<kAxis, kWhole> state(p, kWhole ? kWholeKeyShift : params.key_shift,
                                  unit.first_column + warp * params.warp_columns());
@@ -257,15 +260,20 @@ Params params_of(const RecurrentProblem& problem, int device) {
   while (kTileKeys << params.key_shift < p.key_dim) ++params.key_shift;
   const int head_warps = ceil_div(p.value_dim, params.warp_columns());
   const int64_t all_carriers = int64_t{p.sequences} * p.value_heads * head_warps;
-  const bool room_to_pair =
-      params.usual_length == 1 &&
-      2 * all_carriers <= kResidentBlocks * kMaxWarps * multiprocessors(device);
-  params.carriers = room_to_pair ? 1 : std::min(kMaxWarps, head_warps);
+  const int resident_warps = kResidentBlocks * kMaxWarps * multiprocessors(device);
+  const bool decodes = params.usual_length == 1;
+  const bool keys_first = p.initial_state.stride[2] > p.initial_state.stride[3];
+  const bool room_to_pair = decodes && 2 * all_carriers <= resident_warps;
+  // A warp that loads its state before it stages would hold up any other that waits for the token.
+  const bool alone = room_to_pair || (decodes && keys_first && !needs_general_kernel(problem));
+  params.carriers = alone ? 1 : std::min(kMaxWarps, head_warps);
   params.warps = room_to_pair ? 2 : params.carriers;
   params.tiles = Divisor(ceil_div(head_warps, params.carriers));
   params.heads = Divisor(p.value_heads);
   params.key_heads = Divisor(p.tiled_heads ? p.key_heads : p.value_heads / p.key_heads);
-  if (has_dense_heads(problem.rule)) {
+  // In a single wave that fills the GPU, prefetches only delay the tokens of V-first states.
+  const bool crowded = decodes && !room_to_pair && all_carriers <= resident_warps;
+  if (has_dense_heads(problem.rule) && (keys_first || !crowded)) {
     const int head_bytes = p.key_dim * p.value_dim * size_of(p.initial_state.dtype);
     params.share_bytes = head_bytes / params.tiles.value() / kBulkBytes * kBulkBytes;
   }
@@ -295,8 +303,11 @@ void start_kernel(const Params& params, const Launch& launch) {
   constexpr auto kKernel = recurrent_kernel<kAxis, kForm>;
   const ForwardProblem& p = params.problem.rule;
   const int64_t blocks = int64_t{p.sequences} * p.value_heads * params.tiles.value();
-  start<kKernel>({blocks + params.padding_blocks, params.warps * kWarpSize,
-                  sizeof(Shared<kForm == Form::kGeneral>), waits_itself<kKernel>(launch.device)},
+  // What shared memory leaves to the L1 cache limits the loads in flight.
+  const int shared_bytes = static_cast<int>(
+      kForm == Form::kGeneral ? sizeof(Shared<true>) : params.warps * sizeof(StepInputs<false>));
+  start<kKernel>({blocks + params.padding_blocks, params.warps * kWarpSize, shared_bytes,
+                  waits_itself<kKernel>(launch.device)},
                  launch, params);
 }
 
@@ -306,7 +317,8 @@ void start_best_form(const RecurrentProblem& problem, const Params& params, cons
     start_kernel<kAxis, Form::kGeneral>(params, launch);
   } else if (problem.rule.key_dim == kTileKeys << kWholeKeyShift &&
              problem.rule.value_dim % (params.carriers * params.warp_columns()) == 0) {
-    start_kernel<kAxis, Form::kWhole>(params, launch);
+    params.warps > params.carriers ? start_kernel<kAxis, Form::kPaired>(params, launch)
+                                   : start_kernel<kAxis, Form::kWhole>(params, launch);
   } else {
     start_kernel<kAxis, Form::kPlain>(params, launch);
   }

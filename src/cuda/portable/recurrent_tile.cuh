@@ -38,10 +38,8 @@ class StateTile {
   // Starts the loads, or clears the tile if it is not `wanted`. widen_loaded() waits for them.
   __device__ __forceinline__ void load(const View<4>& states, int slot, int head, bool wanted) {
     if (kWhole && wanted && states.dtype == DType::kFloat32) {
-      for_each_vector(states, slot, head, [&](Vector& x, char* address, int, int) {
-        const uint4 bits = *reinterpret_cast<const uint4*>(address);
-        x[0] = bits.x, x[1] = bits.y, x[2] = bits.z, x[3] = bits.w;
-      });
+      for_each_vector(states, slot, head,
+                      [&](Vector& x, char* address, int, int) { load_words(x, address); });
     } else if constexpr (kAxis == Contiguous::kNeither) {
       for_each_vector(states, slot, head, [&](Vector& x, char* address, int key, int) {
 #pragma unroll
