@@ -115,6 +115,9 @@ struct Task {
 
   __device__ __forceinline__ bool loads_state() const { return start >= kInitialState; }
   __device__ __forceinline__ bool stores_state() const { return finished.slot != kNoSlot; }
+  __device__ __forceinline__ bool exchanges_states() const {
+    return loads_state() || stores_state();
+  }
 
   // The place in the sequence of a chunk that the pass numbers.
   __device__ __forceinline__ int place_of(int chunk, bool reversed) const {
@@ -139,18 +142,23 @@ class TaskSlots {
   Task slots_[kThreads / kWarpSize];
 };
 
-// The whole of a chain, for one member of its team, from a zero state and with no state written.
-__device__ __forceinline__ Task chain_task(const RecurrenceParams& params, int chain, int member) {
-  const Teams& teams = params.teams;
+// The whole of a sequence, for no unit yet, from a zero state and with no state written.
+__device__ __forceinline__ Task sequence_task(const RecurrenceParams& params, int sequence) {
   Task task{};
-  const auto [sequence, track] = teams.chains_in_sequence.divide(chain);
   task.sequence = sequence;
-  task.unit = teams.unit(params.problem, track, member);
   task.span = span_of(params.problem, sequence);
   if (params.saved.states.data != nullptr)
     task.first_segment = first_segment(params.problem, sequence);
   task.end_chunk = ceil_div(task.span.length, kChunk);
   task.write_slot = task.finished.slot = kNoSlot;
+  return task;
+}
+
+// The same for one member of a chain's team.
+__device__ __forceinline__ Task chain_task(const RecurrenceParams& params, int chain, int member) {
+  const auto [sequence, track] = params.teams.chains_in_sequence.divide(chain);
+  Task task = sequence_task(params, sequence);
+  task.unit = params.teams.unit(params.problem, track, member);
   return task;
 }
 

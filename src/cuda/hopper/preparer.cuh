@@ -59,8 +59,9 @@ class Preparer {
         copier_(params, warp, own_barrier()) {}
 
   __device__ __forceinline__ void run(const Task& task) {
+    request_first_chunk(task);
     if constexpr (kOutputs) {
-      if (task.loads_state() || task.stores_state()) {
+      if (task.exchanges_states()) {
         step([&](Stage& stage) {
           copier_.exchange_states(stage, task);
           pass_on(stage);
@@ -73,12 +74,8 @@ class Preparer {
         });
       }
     }
-    if (warp_ == kGateWarp) gates_.begin(p_, task);
     for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
-      if (warp_ == kGateWarp && is_mine() && chunk < task.first_chunk + 2) {
-        gates_.fetch(p_, task.place_of(chunk, kReversed), stages_[which_].scratch);
-        park_gates(task, chunk);
-      }
+      if (warp_ == kGateWarp && is_mine() && chunk < task.first_chunk + 2) park_gates(task, chunk);
       step([&](Stage& stage) { prepare(stage, task, chunk); });
     }
   }
@@ -91,6 +88,17 @@ class Preparer {
 
  private:
   __device__ __forceinline__ bool is_mine() const { return cursor_.preparer() == which_; }
+
+  // This preparer's first chunk is on its way while the steps before it wait for their stages.
+  __device__ __forceinline__ void request_first_chunk(const Task& task) const {
+    const int leading_steps =
+        kOutputs ? task.exchanges_states() + task.end_summary - task.first_summary : 0;
+    const int chunk = task.first_chunk + ((leading_steps + !is_mine()) & 1);
+    if (kOutputs && !kReversed) copier_.prefetch(task, chunk);
+    if (warp_ != kGateWarp || chunk >= task.end_chunk) return;
+    gates_.begin(p_, task);
+    gates_.fetch(p_, task.place_of(chunk, kReversed), stages_[which_].scratch);
+  }
 
   __device__ __forceinline__ void park_gates(const Task& task, int chunk) const {
     gates_.park<kReversed>(p_, task.place_of(chunk, kReversed), stages_[which_].scratch);

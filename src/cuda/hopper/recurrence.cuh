@@ -84,7 +84,7 @@ class MainWork {
       zero_padding_rows(params.problem, blockIdx.x * kStateWarps + warp_id(),
                         gridDim.x * kStateWarps);
     stretch_.for_each_task(params, [&](const Task& task) {
-      if (task.loads_state() || task.stores_state()) {
+      if (task.exchanges_states()) {
         carrier.exchange_states(task);
       } else {
         carrier.start_from_zero();

@@ -20,7 +20,7 @@ inline constexpr int kMaxBlocks = 132;
 inline constexpr int kStateWarps = 2 * kWarpgroupWarps;
 
 // Costs, in chunks.
-inline constexpr int kChainCost = 4;   // loading and storing a state
+inline constexpr int kChainCost = 5;   // loading and storing a state
 inline constexpr int kSplitCost = 19;  // planning, and finding the state at a cut
 inline constexpr int kShortestStretch = 4;
 inline constexpr float kWindowCost = 4.0F;  // reaching the state at a cut

@@ -34,17 +34,12 @@ class Stretch {
   template <class Function>
   __device__ __forceinline__ void for_each_task(const RecurrenceParams& params, Function run) {
     tasks_.hold(idle_task());
+    sequences_.hold({.sequence = -1});
     int chain = cuts_[0].chain - 1;
     do {
       const Task& last = tasks_.held();
-      Task task;
-      if (kSlots && last.sequel == Task::kSameChain) {
-        task = rest_of(last);
-      } else {
-        task = task_of(params, ++chain);
-        if (kSlots && params.uses_slots && task.sequel != Task::kNone)
-          apply_slots(params.problem.slots, task);
-      }
+      Task task =
+          kSlots && last.sequel == Task::kSameChain ? rest_of(last) : task_of(params, ++chain);
       if (kSlots && params.uses_slots) stop_at_checkpoint(params.problem.slots, task);
       // One step cannot exchange states of two dtypes, so an idle task goes between them.
       if (task.loads_state() && last.write_slot != kNoSlot &&
@@ -64,9 +59,21 @@ class Stretch {
     return task;
   }
 
-  // This block's part of a chain, as if each sequence had a state of its own.
-  __device__ __forceinline__ Task task_of(const RecurrenceParams& params, int chain) const {
+  // A whole sequence with its states. Its source is kNoSlot if it is skipped.
+  __device__ __forceinline__ static Task with_states(const RecurrenceParams& params, int sequence) {
     const ForwardProblem& p = params.problem;
+    const bool pooled = kSlots && params.uses_slots;
+    Task task = sequence_task(params, sequence);
+    task.source = pooled ? p.slots.read_slot(sequence) : sequence;
+    if (p.initial_state.present() && (!pooled || p.slots.reads_state(sequence)))
+      task.start = Task::kInitialState;
+    if (p.final_state.present()) task.write_slot = pooled ? p.slots.write_slot(sequence) : sequence;
+    return task;
+  }
+
+  // This block's part of a chain.
+  __device__ __forceinline__ Task task_of(const RecurrenceParams& params, int chain) {
+    const Teams& teams = params.teams;
     const bool is_first = chain == cuts_[0].chain;
     const bool is_last = chain == cuts_[1].chain;
     const int first_output = is_first ? cuts_[0].chunk : 0;
@@ -76,16 +83,13 @@ class Stretch {
       task.sequel = Task::kNone;
       return task;
     }
-    Task task = chain_task(params, chain, params.teams.size.divide(blockIdx.x).remainder);
-    task.source = task.sequence;
-    if (p.initial_state.present() && (!is_first || folds_.from_initial_state)) {
-      task.start = Task::kInitialState;
-      if (params.stash != nullptr && (first_output > 0 || is_last)) {
-        task.start = Task::kStashed;
-        task.source = blockIdx.x + (first_output > 0 ? 0 : params.teams.size.value());
-      }
-    }
+    const auto [sequence, track] = teams.chains_in_sequence.divide(chain);
+    if (sequence != sequences_.held().sequence) sequences_.hold(with_states(params, sequence));
+    Task task = sequences_.held();
+    if (kSlots && task.source == kNoSlot) return idle_task();
+    task.unit = teams.unit(params.problem, track, teams.size.divide(blockIdx.x).remainder);
     if (is_first) {
+      if (!folds_.from_initial_state) task.start = Task::kZero;
       task.first_summary = folds_.first;
       task.end_summary = folds_.end;
       task.first_chunk = first_chunk_;
@@ -93,18 +97,13 @@ class Stretch {
     }
     if (is_last) {
       task.end_chunk = cuts_[1].chunk;
-    } else if (p.final_state.present()) {
-      task.write_slot = task.sequence;
+      task.write_slot = kNoSlot;
+    }
+    if (task.loads_state() && params.stash != nullptr && (first_output > 0 || is_last)) {
+      task.start = Task::kStashed;
+      task.source = blockIdx.x + (first_output > 0 ? 0 : teams.size.value());
     }
     return task;
-  }
-
-  __device__ __forceinline__ static void apply_slots(const StateSlots& slots, Task& task) {
-    const int read_slot = slots.read_slot(task.sequence);
-    if (task.start == Task::kInitialState) task.source = read_slot;
-    if (!slots.reads_state(task.sequence)) task.start = Task::kZero;
-    if (task.write_slot != kNoSlot) task.write_slot = slots.write_slot(task.sequence);
-    if (read_slot == kNoSlot) task = idle_task();
   }
 
   // What a checkpoint cut off a task.
@@ -145,6 +144,8 @@ class Stretch {
   Folds folds_;
   int first_chunk_;
   TaskSlots tasks_;
+  // Offsets and slots take a microsecond to load, and consecutive chains mostly share them.
+  TaskSlots sequences_;
 };
 
 }  // namespace gdn::cuda::hopper
