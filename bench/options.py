@@ -35,7 +35,7 @@ HEAD_SIZE_BATCHES = [
     for lengths in ([4096] * 8, [8192])
 ]
 LENGTH_BATCHES = [Batch(2, 8, [4**power]) for power in range(6, 11)]
-HOST_BATCH = Batch(16, 32, [256])
+HOST_BATCHES = [Batch(16, 32, [256]), Batch(16, 32, [8192])]  # one kernel, and three
 CHECKPOINT_INTERVAL = 2048
 
 Variants = dict[str, Callable[[Arguments], Arguments]]
@@ -145,7 +145,7 @@ TABLES: dict[str, tuple[Callable[[Batch, str], Row], list[Batch], str]] = {
     "pools": (functools.partial(option_costs, variants=POOLS), OPTION_BATCHES, _AGAINST_PLAIN),
     "head-sizes": (head_size, HEAD_SIZE_BATCHES, "Microseconds (error, back end)."),
     "length": (length, LENGTH_BATCHES, "Microseconds (time for each token, workspace)."),
-    "host": (host, [HOST_BATCH], "Microseconds for which one eager call holds the host."),
+    "host": (host, HOST_BATCHES, "Microseconds for which one eager call holds the host."),
 }
 
 
