@@ -3,7 +3,7 @@
 // A *unit* is 128 value columns of one head. Units that read the same q and k form a *team*: they
 // run side by side on neighbouring blocks, so that device memory delivers q and k once. A *chain*
 // is one team's chunks of one sequence. All chains are laid end to end on a line, and each team of
-// blocks takes an equal stretch of it, from one *cut* to the next.
+// blocks takes a stretch of equal cost, from one *cut* to the next.
 //
 // The reverse pass numbers each chain's chunks from the sequence's end, and is otherwise the same.
 //
