@@ -144,7 +144,7 @@ class Stretch {
   Folds folds_;
   int first_chunk_;
   TaskSlots tasks_;
-  // Offsets and slots take a microsecond to load, and consecutive chains mostly share them.
+  // Offsets and slots come from device memory, and consecutive chains mostly share them.
   TaskSlots sequences_;
 };
 
