@@ -54,7 +54,9 @@ CASES = [Case(1), Case(16), Case(128), Case(128, 1, torch.bfloat16), Case(4, 4),
 class Layer:
     """One layer's inputs and pools, and each side's calls on them."""
 
-    def __init__(self, case: Case, kernels: Kernels, device: str = "cuda") -> None:
+    def __init__(
+        self, case: Case, kernels: Kernels, device: str = "cuda", interleaved: bool = False
+    ) -> None:
         torch.manual_seed(0)
         N, T, _, (H, HV), K = self.case = case
         D = (2 * H + HV) * K
@@ -73,6 +75,8 @@ class Layer:
         self.accepted = self.integers([ACCEPTED] * N)
         self.rows = self.integers(range(N))
         self._make_pages(dtype, device)
+        if interleaved:  # the convolution's columns innermost
+            self.conv_state = self.conv_state.mT.flatten(1).unflatten(1, (D, -1))
         self._make_cycle()
         # SGLang's records, [layer, row, draft, head, ...].
         shapes = ((HV, K), (HV, K), (HV,))
@@ -304,10 +308,12 @@ def measure(case: Case, kernels: Kernels) -> tuple[list[float], list[str]]:
         f" | deferred {theirs[1]:.1f}, {ours[1]:.1f}",
         flush=True,
     )
+    other = Layer(case, kernels, interleaved=True)
+    interleaved = ("interleaved", other.their_convolution, other.our_convolution)
     singles = [
         f"{case.label} {name:14} | engine {layer.time(their):7.1f} us"
         f" | gated_delta {layer.time(our):7.1f} us"
-        for name, their, our in layer.pairs()
+        for name, their, our in (interleaved, *layer.pairs())
     ]
     return [floor, min(theirs), min(ours)], singles
 
@@ -331,6 +337,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         layer = Layer(CASES[options.only_compile], kernels)
         for deferred in (False, True):
             layer.their_step(0, deferred, overlap=deferred)
+        Layer(layer.case, kernels, interleaved=True).their_convolution(0)
         return
 
     compile_in_parallel(options.wheels)

@@ -46,7 +46,8 @@ FORMS = [(torch.bfloat16, 4), (torch.float16, 4), (torch.float32, 4), (torch.bfl
 @pytest.mark.parametrize("layout", ["planar", "interleaved"])
 @pytest.mark.parametrize(("dtype", "W"), [*FORMS, (torch.float32, 8)])
 def test_rolling_window(device, dtype, W, layout, tree):
-    lengths, accepted, slots = [16, 1, 0, 3, 18], [5, 18, 2, 1, 1], [3, 1, 2, -1, 4]
+    lengths, accepted = [16, 1, 0, 3, 18], [5, 18, 2, 1, 1]
+    slots, write_slots = [3, 1, 2, -1, 4], [3, 5, 2, -1, 4]
     offsets = [0, *itertools.accumulate(lengths)]
     x = randn(device, dtype, offsets[-1] + 2, D + 8)[:, :D]
     weight, bias = randn(device, dtype, D, W), randn(device, dtype, D)
@@ -55,7 +56,8 @@ def test_rolling_window(device, dtype, W, layout, tree):
     y = x[None]
     causal_conv1d(
         *(y, weight, bias),
-        **dict.fromkeys(("read_slots", "write_slots"), integers(slots, device)),
+        read_slots=integers(slots, device),
+        write_slots=integers(write_slots, device),
         activation="silu",
         initial_state=pool,
         cu_seqlens=integers(offsets, device),
@@ -69,7 +71,7 @@ def test_rolling_window(device, dtype, W, layout, tree):
         history = window[:, accepted[n] - 1 :][:, : W - 1]
         rows = [along_path(tokens, weight, bias, history, parents, t)[0] for t in range(lengths[n])]
         assert_close(x[offsets[n] : offsets[n + 1]], torch.stack(rows), tolerance(dtype), over=1)
-        window[:, : W - 2 + lengths[n]] = torch.cat([history[:, 1:], tokens.T], 1)
+        expected[write_slots[n], :, : W - 2 + lengths[n]] = torch.cat([history[:, 1:], tokens.T], 1)
     assert_same_bits(pool, expected)
     assert not x[offsets[3] : offsets[4]].any()
     assert not x[offsets[-1] :].any()

@@ -3,8 +3,8 @@
 //
 // A thread takes four channels of one sequence. It waits for memory twice: for its slot, while the
 // weights and a single token come; and for its history, with the first four of several tokens.
-#include "cuda/conv/packed_window.cuh"
 #include "cuda/conv/short.hpp"
+#include "cuda/conv/staged_window.cuh"
 #include "cuda/layer/narrow_view.cuh"
 #include "cuda/layer/sm90_features.cuh"
 
@@ -32,9 +32,17 @@ struct Params {
   View<1> cu_seqlens;
 };
 
-template <class Element, bool kSingle>
-__global__ void __launch_bounds__(kConvThreads, kSingle ? 12 : 8)
+enum class Form {
+  kSingle,   // one token for each sequence
+  kSeveral,  // or a rolling window in a planar pool
+  kStaged,   // a rolling window in an interleaved pool
+};
+
+template <class Element, Form kForm>
+__global__ void __launch_bounds__(kConvThreads, kForm == Form::kSingle ? 12 : 8)
     decode_conv_kernel(const __grid_constant__ Params p) {
+  constexpr bool kSingle = kForm == Form::kSingle;
+  constexpr bool kStaged = kForm == Form::kStaged;
   const int sequence = blockIdx.y;
   const int channel = (blockIdx.x * kConvThreads + threadIdx.x) * kPackedChannels;
   const bool exists = channel < p.channels;
@@ -67,26 +75,35 @@ __global__ void __launch_bounds__(kConvThreads, kSingle ? 12 : 8)
   const int read_slot = pending_read.read();
   const int write_slot = pending_write.read();
   const int accepted = kSingle ? 1 : pending_accepted.read();
-  const bool rolls = !kSingle && p.most_drafts > 0;
+  const bool rolls = kStaged || (!kSingle && p.most_drafts > 0);
   const bool writes = !is_padding(write_slot);
   const bool broken =
       checked.broken || read_slot >= p.slot_count || (writes && write_slot >= p.slot_count) ||
       (rolls && (accepted < 1 || accepted > p.most_drafts || length > p.most_drafts));
   if (!exists || (rolls && length == 0)) return;
   const PackedSlot target(p.pool.at(write_slot, channel), p.pool.stride[2], p.state_length);
+  const StagedWindow staged(kUsualWidth - 2 + p.most_drafts, p.channels - channel);
+  const auto store_column = [&](int column, const PackedInputs& inputs) {
+    if (!rolls || !writes) return;
+    kStaged ? staged.store_column(column, inputs) : target.store_column(column, inputs);
+  };
   if (is_padding(read_slot) || broken) {
     const float value = is_padding(read_slot) ? 0.0F : NAN;
 #pragma unroll 1
     for (int t = 0; t < length; ++t) fill(first_row + t, value);
     const PackedInputs nan = pack_channels<Element>({NAN, NAN, NAN, NAN});
-    if (value != 0.0F && writes && write_slot < p.slot_count) target.store({nan, nan, nan, nan});
-    return;
+    if (value == 0.0F || !writes || write_slot >= p.slot_count) return;
+    if (!kStaged) return target.store({nan, nan, nan, nan});
+    staged.start_loads(p.pool.at(write_slot, channel));
+    staged.finish_loads();
+    for (int column = 0; column < kUsualWidth - 1; ++column) store_column(column, nan);
+    return staged.put_back(p.pool.at(write_slot, channel));
   }
 
   PackedWindow window = {};
   const PackedSlot source(p.pool.at(read_slot, channel, accepted - 1), p.pool.stride[2],
                           p.state_length);
-  source.start_loads(window);
+  kStaged ? staged.start_loads(p.pool.at(read_slot, channel)) : source.start_loads(window);
   const auto load_group = [&](int first) {
 #pragma unroll
     for (int i = 0; i < (kSingle ? 0 : kGroup); ++i) {
@@ -94,8 +111,20 @@ __global__ void __launch_bounds__(kConvThreads, kSingle ? 12 : 8)
     }
   };
   load_group(0);
-  source.finish_loads(window);
-  if (rolls && writes) target.store_column(0, window[2]), target.store_column(1, window[3]);
+  if constexpr (kStaged) {
+    staged.finish_loads();
+#pragma unroll
+    for (int j = 1; j < kUsualWidth; ++j) window[j] = staged.column(accepted - 2 + j);
+    // The later columns of the slot that is written keep their contents.
+    if (writes && write_slot != read_slot) {
+      staged.start_loads(p.pool.at(write_slot, channel));
+      staged.finish_loads();
+    }
+  } else {
+    source.finish_loads(window);
+  }
+  store_column(0, window[2]);
+  store_column(1, window[3]);
 #pragma unroll 1
   for (int first = 0; first < length; first += kGroup) {
     if (first > 0) load_group(first);
@@ -105,19 +134,23 @@ __global__ void __launch_bounds__(kConvThreads, kSingle ? 12 : 8)
 #pragma unroll
       for (int j = 0; j < kUsualWidth; ++j)
         window[j] = j + 1 < kUsualWidth ? window[j + 1] : group[i];
-      if (rolls && writes) target.store_column(kUsualWidth - 2 + first + i, group[i]);
+      store_column(kUsualWidth - 2 + first + i, group[i]);
       store_if(p.y.at(first_row + first + i, channel), filter.outputs(window, p.activates).words,
                true);
     }
   }
   if (!rolls && writes) target.store(window);
+  if (kStaged && writes) staged.put_back(p.pool.at(write_slot, channel));
 }
 
-template <class Element, bool kSingle>
+template <class Element, Form kForm>
 void start_form(const Params& params, const Launch& launch) {
-  constexpr auto kKernel = decode_conv_kernel<Element, kSingle>;
+  constexpr auto kKernel = decode_conv_kernel<Element, kForm>;
   start<kKernel>({.blocks = ceil_div(params.channels, kConvThreads * kPackedChannels),
                   .threads = kConvThreads,
+                  .shared_bytes = kForm == Form::kStaged ? StagedWindow::shared_bytes(
+                                                               kUsualWidth - 2 + params.most_drafts)
+                                                         : 0,
                   .overlaps_previous = runs_sm90_code<kKernel>(launch.device),
                   .rows = params.sequences + (params.cu_seqlens.present() ? 1 : 0)},
                  launch, params);
@@ -125,13 +158,17 @@ void start_form(const Params& params, const Launch& launch) {
 
 template <class Element>
 void start_kernel(const Params& params, const Launch& launch) {
+  if (params.most_drafts > 0 && params.pool.stride[2] == kHalfBytes)
+    return start_form<Element, Form::kStaged>(params, launch);
   const bool single = params.tokens == 1 && !params.cu_seqlens.present() && params.most_drafts == 0;
-  single ? start_form<Element, true>(params, launch) : start_form<Element, false>(params, launch);
+  single ? start_form<Element, Form::kSingle>(params, launch)
+         : start_form<Element, Form::kSeveral>(params, launch);
 }
 
 }  // namespace
 
 bool try_decoding_kernel(const ConvProblem& p, const Launch& launch) {
+  if (!has_packed_windows(p) && !has_staged_windows(p)) return false;
   const StateSlots& slots = p.slots;
   if (!slots.in_place || slots.checkpoints.present() || slots.has_initial_state.present() ||
       slots.accepted.present() || slots.read.present() != slots.write.present() ||

@@ -48,8 +48,8 @@ void run_with(const ConvProblem& p, const Launch& launch) {
 }  // namespace
 
 void run_short_sequences(const ConvProblem& p, const Launch& launch) {
-  if (!has_packed_windows(p)) return run_with<OneChannel>(p, launch);
   if (try_decoding_kernel(p, launch)) return;
+  if (!has_packed_windows(p)) return run_with<OneChannel>(p, launch);
   if (p.x.dtype == DType::kFloat16) return run_with<FourChannels<__half>>(p, launch);
   run_with<FourChannels<__nv_bfloat16>>(p, launch);
 }

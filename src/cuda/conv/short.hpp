@@ -9,8 +9,7 @@ namespace gdn::cuda::portable {
 // only writes the states.
 void run_short_sequences(const ConvProblem& p, const Launch& launch);
 
-// For a call that has_packed_windows(). Returns false, with nothing started, if its kernel lacks
-// one of the call's options.
+// Returns false, with nothing started, if its kernel lacks one of the call's options or layouts.
 bool try_decoding_kernel(const ConvProblem& p, const Launch& launch);
 
 }  // namespace gdn::cuda::portable
