@@ -95,11 +95,13 @@ test-newest-torch: torch-newest
 	$(PYTEST_ENVIRONMENT) "$(TOOLCHAINS)/torch-newest/bin/python" $(PYTEST) \
 		tests/python/test_*_modes.py
 
-# vLLM's whole tree of pins must resolve beside ours. Not every index has SGLang's GPU libraries, so
-# a test compares its pins with ours. Bytecode is kept: compiling the engines outlasts their tests.
+# Each engine's tree of pins must resolve beside ours. Bytecode is kept: compiling the engines
+# outlasts their tests.
 test-engines: $(VENV)/.installed
-	grep -o 'vllm==[0-9.]*' pyproject.toml \
-		| $(UV) pip compile --quiet --python "$(PYTHON)" - pyproject.toml >/dev/null
+	for engine in vllm sglang; do \
+		grep -o "$$engine==[0-9.]*" pyproject.toml | $(UV) pip compile --quiet --python "$(PYTHON)" \
+			--excludes tests/engines/unresolved.txt - pyproject.toml >/dev/null || exit; \
+	done
 	$(UV) venv --quiet --allow-existing --python "$(PYTHON)" "$(ENGINES)"
 	$(UV) pip install --quiet --python "$(ENGINES)" --group engine-imports
 	$(UV) pip install --quiet --python "$(ENGINES)" --group engines --no-deps

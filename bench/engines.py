@@ -8,6 +8,7 @@ python bench/engines.py --json engines.json
 """
 
 import argparse
+import collections
 import itertools
 import json
 import os
@@ -19,7 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -48,12 +49,13 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHORT_PROMPT = 16
 MIXED_WINDOW = 4  # steps, enough for a prompt to pass through the scheduler's queue
 
 
 def synchronize() -> None:
-    if torch.cuda.is_available():
+    if DEVICE == "cuda":
         torch.cuda.synchronize()
 
 
@@ -62,17 +64,22 @@ class Engine:
 
     def __init__(self, llm: Any, repeats: int) -> None:
         self.llm, self.repeats = llm, repeats
-        self.kernels: dict[str, bool] = {}  # whether each kernel seen counts as the layer's
+        self.profiles: list[dict[str, float]] = []  # each kernel's microseconds, in each run
         self._generator = torch.Generator().manual_seed(0)
         self._ids = map(str, itertools.count())
 
     def add(self, count: int, length: int, new_tokens: int, **options: Any) -> list[str]:
-        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         engine = self.llm.llm_engine
         shape, vocabulary = (count, length), engine.model_config.get_vocab_size()
         sampling = SamplingParams(
-            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options
+            temperature=0,
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,  # as LLM.generate asks
+            **options,
         )
         return [
             engine.add_request(next(self._ids), {"prompt_token_ids": prompt}, sampling)
@@ -100,18 +107,33 @@ class Engine:
         return statistics.median(times[1:])
 
     def kernel_time(self, run: Callable[[], object]) -> float:
-        """The microseconds that all Gated DeltaNet layers' kernels take during `run`."""
+        """The microseconds during `run` in which a Gated DeltaNet layer's kernel runs."""
         synchronize()
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(
+            activities=[getattr(torch.profiler.ProfilerActivity, DEVICE.upper())]
+        ) as profile:
             run()
             synchronize()
-        events = [each for each in profile.key_averages() if each.device_type.name == "CUDA"]
-        self.kernels |= {each.key: bool(LAYER_KERNELS.search(each.key)) for each in events}
-        return float(sum(each.self_device_time_total for each in events if self.kernels[each.key]))
+        events = cast(Any, profile.profiler).kineto_results.events()
+        spans = [
+            (e.start_ns(), e.end_ns(), e.name()) for e in events if e.device_type().name == "CUDA"
+        ]
+        # A dependent launch starts early and waits. That time is the earlier kernel's.
+        times: dict[str, float] = collections.defaultdict(float)
+        busy_until = 0
+        for begin, end, name in sorted(spans):
+            times[name] += max(0, end - max(begin, busy_until)) / 1e3
+            busy_until = max(busy_until, end)
+        self.profiles.append(times)
+        return sum(time for name, time in times.items() if LAYER_KERNELS.search(name))
 
     def batch_kernel_time(self, count: int, length: int, new_tokens: int) -> float:
-        self.add(count, length, new_tokens)
-        return self.kernel_time(self.finish)
+        """The median of three batches, or one batch of many steps."""
+        times = []
+        for _ in range(3 if new_tokens == 1 else 1):
+            self.add(count, length, new_tokens)
+            times.append(self.kernel_time(self.finish))
+        return statistics.median(times)
 
     def mixed_kernel_time(self, decodes: int, length: int) -> float:
         """Of a step with one prompt beside the decodes: a window of steps, less its plain ones."""
@@ -137,7 +159,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "max_model_len": tokens + steps + 64,
         "max_num_seqs": max(options.batches) + 1,
         "max_num_batched_tokens": 4 * tokens,
-        "gpu_memory_utilization": 0.6,
+        "kv_cache_memory_bytes": 8 << 30,
     }
     start = time.perf_counter()
     llm = LLM(options.model, **settings | CONFIGURATIONS[options.only] | options.engine_options)
@@ -148,15 +170,18 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         sys.exit(f"{options.only} runs {type(layer)}; is gated-delta installed?")
 
     engine = Engine(llm, options.repeats)
-    whole[f"First token of {tokens:,}"] = engine.wall_time(1, tokens, 1)
-    kernels[f"A prompt of {tokens:,}"] = engine.batch_kernel_time(1, tokens, 1)
-    for batch in options.batches:
-        for table, timer in (whole, engine.wall_time), (kernels, engine.batch_kernel_time):
+    # The profiler comes last, since launches may stay slower after it.
+    for table, timer, prompt in (
+        (whole, engine.wall_time, f"First token of {tokens:,}"),
+        (kernels, engine.batch_kernel_time, f"A prompt of {tokens:,}"),
+    ):
+        table[prompt] = timer(1, tokens, 1)
+        for batch in options.batches:
             first, all_tokens = (timer(batch, SHORT_PROMPT, new) for new in (1, 1 + steps))
             table[f"A decode step at batch {batch}"] = (all_tokens - first) / steps
     decodes = max(1, max(options.batches) // 4)
-    engine.mixed_kernel_time(decodes, tokens)  # to warm up
-    kernels[f"That prompt beside {decodes} decodes"] = engine.mixed_kernel_time(decodes, tokens)
+    mixed = [engine.mixed_kernel_time(decodes, tokens) for _ in range(3)]
+    kernels[f"That prompt beside {decodes} decodes"] = statistics.median(mixed)
 
     engine.add(3, tokens // 2 + 1, steps, logprobs=0)  # three, so that a graph has padding
     samples = []
@@ -168,7 +193,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "prefill": "" if options.only.startswith(OURS) else layer.gdn_prefill_backend,
         "whole": whole,
         "kernels": kernels,
-        "counted": engine.kernels,
+        "profiles": engine.profiles,
         "samples": samples,
     }
 
@@ -181,7 +206,8 @@ def save_model(folder: str) -> None:
     config: Any = transformers.Qwen3_5TextConfig(**sizes)
     config.rope_parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
     models: Any = transformers.AutoModelForCausalLM
-    model = models.from_config(config, dtype=torch.bfloat16)
+    with torch.device(DEVICE):
+        model = models.from_config(config, dtype=torch.bfloat16)
     for name, parameter in model.named_parameters():
         if name.endswith("dt_bias"):
             parameter.data.uniform_(-7, -2)  # Transformers' own would forget within a token.
@@ -225,10 +251,9 @@ def print_speed_up(row: Row) -> None:
 def report_results(options: argparse.Namespace, results: dict[str, Any]) -> None:
     import transformers
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    report = Report(options.json, device)
+    report = Report(options.json, DEVICE)
     captions = {"whole": "The whole engine"}
-    if device == "cuda":
+    if DEVICE == "cuda":
         captions["kernels"] = "The Gated DeltaNet kernels"
     for table, title in captions.items():
         rows: dict[str, Row] = {}
@@ -244,11 +269,13 @@ def report_results(options: argparse.Namespace, results: dict[str, Any]) -> None
             print_speed_up(row)
 
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model)
-    model.to(device, torch.float32)
+    model.to(DEVICE, torch.float32)
     for name, result in results.items():
         print(f"{name}: log-probabilities within {logprob_error(model, result['samples']):.2g}")
-        for kernel, counted in sorted(result["counted"].items()):
-            print(f"    {'counted' if counted else 'left out':8} {kernel:.140}")
+        for kernel in sorted(set().union(*result["profiles"])):
+            print(
+                f"    {'counted' if LAYER_KERNELS.search(kernel) else 'left out':8} {kernel:.140}"
+            )
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ judge them by `gated_delta.reference`.
 
 import functools
 import logging
-import unittest
+import unittest.mock
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +16,8 @@ from sglang.srt.plugins import load_plugins
 load_plugins()  # before the kit imports the back end
 
 # ruff: noqa: E402
+from sglang.kernels.ops.attention.linear import gdn_replayssm_spec_decode as ring
+from sglang.srt.configs.mamba_utils import Mamba2StateDType
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import _reconstruct_ssm_from_tuples
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.forward_mode import ForwardMode
@@ -27,6 +29,7 @@ from sglang.test.kits.attention_unittest.runner_modes import (
 )
 
 from gated_delta import reference
+from gated_delta._integrations.engines import mixer
 from gated_delta._integrations.engines import sglang as plugin
 
 H, HV, K, V, W = 1, 2, 32, 16, 4
@@ -35,6 +38,10 @@ SLOTS = 6
 assert_close = functools.partial(
     torch.testing.assert_close, atol=1e-5, rtol=1e-5, check_dtype=False
 )
+
+
+def state_dtypes(state, conv, temporal):
+    return Mamba2StateDType(conv=conv, temporal=state)
 
 
 class Setup:
@@ -243,6 +250,31 @@ def test_checkpoints_for_the_prefix_cache(setup):
     s.assert_advanced(s.run(), {6: (0, range(64)), 4: (1, range(128))})
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_inference_asks_for_batch_invariance(setup, monkeypatch, deterministic):
+    s = setup(
+        ForwardMode.EXTEND, (0, 9), (67, 3), {"enable_deterministic_inference": deterministic}
+    )
+    operator = unittest.mock.Mock(wraps=mixer.chunk_gated_delta_rule)
+    monkeypatch.setattr(mixer, "chunk_gated_delta_rule", operator)
+    s.assert_advanced(s.run())
+    assert operator.call_args.kwargs["batch_invariant"] is deterministic
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("mode", "lengths"), [(ForwardMode.EXTEND, (67, 3)), (ForwardMode.DECODE, ())]
+)
+def test_16_bit_states(setup, monkeypatch, dtype, mode, lengths):
+    monkeypatch.setattr(kit, "Mamba2StateDType", functools.partial(state_dtypes, dtype))
+    s = setup(mode, (4, 15), lengths)
+    assert s.pools[1].dtype == dtype
+    whole = [s.expected(n, range(length)) for n, length in enumerate(s.case.input_lens)]
+    o, _, states = zip(*whole, strict=True)
+    assert_close(s.run()[0], torch.cat(o))
+    assert_close(s.pools[1][1:3], torch.stack(states), rtol=torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("graph_size", [None, 5])
 @each_layer
 def test_decode(setup, graph_size):
@@ -308,25 +340,27 @@ CHAIN, TREE = [[0], [0, 1], [0, 1, 2]], [[0], [0, 1], [0, 2]]
 
 @pytest.mark.parametrize("graph_size", [None, 3])
 @pytest.mark.parametrize(
-    ("setup", "paths", "records"),
+    ("setup", "paths", "records", "flags"),
     [
-        (Setup, CHAIN, True),
-        (Setup, CHAIN, False),
-        (Setup, TREE, False),
-        (KdaSetup, CHAIN, False),
-        (BoundedKdaSetup, TREE, False),
+        (Setup, CHAIN, True, {}),
+        (Setup, CHAIN, False, {}),
+        (Setup, CHAIN, False, {"enable_linear_replayssm": True}),
+        (Setup, TREE, False, {}),
+        (KdaSetup, CHAIN, False, {}),
+        (BoundedKdaSetup, TREE, False, {}),
     ],
-    ids=["chain of records", "chain of states", "tree", "KDA chain", "KDA tree"],
+    ids=["records", "states", "states beside an idle log", "tree", "KDA chain", "KDA tree"],
     indirect=["setup"],
 )
-def test_drafts_and_their_commit(setup, paths, records, graph_size):
+def test_drafts_and_their_commit(setup, paths, records, flags, graph_size):
     topk = 1 if paths is CHAIN else 2
+    flags = flags | {"speculative_eagle_topk": topk}
     s = setup(
         ForwardMode.TARGET_VERIFY,
         (4, 15),
         (3, 3),
-        flags={"speculative_eagle_topk": topk},
-        speculative_eagle_topk=topk,
+        flags,
+        **flags,
         enable_linear_lossless_verify=records,
     )
     verify_kit._prepare_spec_verify_batch(
@@ -350,6 +384,49 @@ def test_drafts_and_their_commit(setup, paths, records, graph_size):
     s.assert_pools({1: (0, paths[2]), 2: (1, paths[1])})
 
 
+@pytest.mark.parametrize("graph_size", [None, 3])
+def test_drafts_with_deferred_writes(setup, graph_size):
+    """SGLang's own kernels move the cursors and fold, until request 0 has wrapped its ring."""
+    flags = {"speculative_eagle_topk": 1, "enable_linear_replayssm_spec": True}
+    s = setup(ForwardMode.TARGET_VERIFY, (4, 15), (3, 3), flags, **flags)
+    verify_kit._prepare_spec_verify_batch(s.case, s.batch, topk=1, spec_kind="eagle", device="cpu")
+    linear, accepted = s.backend.linear_attn_backend, torch.tensor([3, 2], dtype=torch.int32)
+    pool, slots = linear.state_pool, torch.tensor([1, 2])
+    cache = pool.get_speculative_mamba2_params_all_layers()
+    steps = 6
+    x, a, b = (torch.randn(steps, *rows.shape) for rows in (s.x, s.a, s.b))
+    outputs = []
+    for step in range(steps):
+        s.x, s.a, s.b = x[step], a[step], b[step]
+        outputs.append(s.run(graph_size=graph_size)[0, :6])
+        s.pools[0][slots] = cache.intermediate_conv_window[0][0, [0, 1], accepted - 1]
+        cursors = {
+            "write_pos": pool.replayssm_spec_write_pos,
+            "cache_base": pool.replayssm_cache_base,
+            "is_flush": pool.replayssm_is_flush,
+            "state_batch_indices": slots,
+            "replay_indices": linear.forward_metadata.request_units[:2],
+        }
+        ring.commit_gdn_replayssm_spec(
+            **cursors, num_accepted=accepted, max_cache_len=16, max_spec_len=3
+        )
+        ring.commit_gdn_replayssm_circular(
+            **cursors,
+            checkpoint_state=cache.temporal,
+            d_cache=cache.replayssm_d,
+            k_cache=cache.replayssm_k,
+            g_cache=cache.replayssm_g,
+            d_residual_cache=cache.replayssm_rawv,
+            k_residual_cache=cache.replayssm_rawk,
+            accept_lens=accepted,
+        )
+    s.x, s.a, s.b = (rows.flatten(0, 1) for rows in (x, a, b))
+    for request, count, folded in (0, 3, 12), (1, 2, 12):
+        tokens = [6 * step + draft for step in range(steps) for draft in range(count)]
+        assert_close(torch.cat(outputs)[3 * request :][tokens], s.expected(request, tokens)[0])
+        assert_close(s.pools[1][request + 1], s.expected(request, tokens[:folded])[2])
+
+
 @each_kda_layer
 def test_kda_drafts_with_tokens_past_the_last_request(setup):
     s = setup(ForwardMode.TARGET_VERIFY, (4, 15), (3, 3))
@@ -362,8 +439,6 @@ def test_kda_drafts_with_tokens_past_the_last_request(setup):
 @pytest.mark.parametrize(
     "flag",
     [
-        "enable_deterministic_inference",
-        "enable_linear_replayssm_spec",
         "enable_mamba_cache_stochastic_rounding",
         "enable_mis",
         "enable_nvidia_megakernel",
@@ -388,7 +463,11 @@ def test_a_variable_stops_start_up(setup, monkeypatch, name):
 
 def test_every_other_refusal_is_named(monkeypatch):
     graphs = kit.CudaGraphConfig(prefill=kit.PhaseConfig(backend=kit.Backend.FULL))
-    flags = {"enable_linear_replayssm": True, "_mamba_cache_chunk_size": 96}
+    flags = {
+        "enable_deterministic_inference": True,
+        "enable_mixed_chunk": True,
+        "_mamba_cache_chunk_size": 96,
+    }
     with get_context().override_server_args(cuda_graph_config=graphs, **flags):
         monkeypatch.setattr(plugin, "is_dp_attention_enabled", lambda: True)
         runner = SimpleNamespace(
@@ -396,9 +475,8 @@ def test_every_other_refusal_is_named(monkeypatch):
             model_config=SimpleNamespace(
                 hf_config=SimpleNamespace(gdn_round_beta_to_input_dtype=True)
             ),
-            spec_algorithm=kit.SpeculativeAlgorithm.EAGLE,
         )
-        names = "data-parallel.*full CUDA.*cache chunk.*with speculative.*round_beta.*SiLU"
+        names = "mixed-chunk.*data-parallel.*full CUDA.*cache chunk.*round_beta.*SiLU"
         with pytest.raises(ValueError, match=names):
             plugin.Backend(runner)
 
@@ -412,9 +490,12 @@ def test_sglang_does_not_swallow_a_failed_plugin(monkeypatch):
 
 def test_every_refusal_of_kimi_delta_attention_is_named(monkeypatch):
     monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
-    flags = {"enable_linear_replayssm": True, "enable_mis": True, "_mamba_cache_chunk_size": 64}
+    flags = {"enable_mis": True, "_mamba_cache_chunk_size": 64}
+    flags |= {"enable_linear_replayssm": True, "enable_linear_replayssm_spec": True}
     with get_context().override_server_args(cuda_graph_config=kit.CudaGraphConfig(), **flags):
         layer = kit.RadixLinearAttention(0, HV, HV, HV, K, K, K)
-        names = "enable-mis.*linear-replayssm with Kimi.*MODE=compact.*a draft model"
+        names = (
+            "enable-mis.*linear-replayssm with Kimi.*spec with Kimi.*MODE=compact.*a draft model"
+        )
         with pytest.raises(ValueError, match=names):
             kda_kit.KDAAttnBackend(SimpleNamespace(model=layer, is_draft_worker=True))

@@ -1,75 +1,62 @@
 """vLLM end to end with the plugin, against Transformers' log-probabilities."""
 
 import collections
-import contextlib
 import functools
-import gc
 import itertools
 import types
+import unittest.mock
 
 import kda_in_qwen
 import pytest
 import torch
 import transformers
-from vllm import LLM, ModelRegistry, SamplingParams
+from vllm import ModelRegistry
 from vllm.config import CacheConfig
-from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
     OlmoHybridGatedDeltaNetAttention,
 )
+from vllm.model_executor.models.olmo_hybrid import OlmoHybridForCausalLM
 from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+from vllm_harness import (
+    DRAFTS,
+    VOCABULARY,
+    errors,
+    generate,
+    layers_of,
+    qwen,
+    random_prompts,
+    slow_down,
+    start,
+    tiny,
+)
 
+from gated_delta._integrations.engines import mixer, vllm_core, vllm_kda
 from gated_delta._integrations.engines import vllm as plugin
-from gated_delta._integrations.engines import vllm_core, vllm_kda
 from gated_delta._integrations.engines.vllm_core import Core
 
-VOCABULARY = 16  # so small that n-gram drafts are often right
-DRAFTS = {
-    "method": "ngram",
-    "num_speculative_tokens": 3,
-    "prompt_lookup_min": 1,
-    "prompt_lookup_max": 2,
+HEADS = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
 }
 FLOAT32_ERROR = 5e-5
 BFLOAT16_ERROR = 0.1
 
 # Given the class, vLLM starts no second interpreter to inspect it.
-ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)
-
-
-def qwen(layers, **sizes):
-    """With this many delta-rule layers, and then one of attention."""
-    torch.manual_seed(0)
-    config = transformers.Qwen3_5TextConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=layers + 1,
-        layer_types=["linear_attention"] * layers + ["full_attention"],
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        head_dim=64,
-        max_position_embeddings=512,
-        initializer_range=0.1,
-        **sizes,
-    )
-    config.rope_parameters |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
-    return transformers.Qwen3_5ForCausalLM(config).eval().requires_grad_(False)
+for architecture in Qwen3_5ForCausalLM, OlmoHybridForCausalLM:
+    ModelRegistry.register_model(architecture.__name__, architecture)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    model = qwen(2, **heads, linear_key_head_dim=32, linear_value_head_dim=16)
-    for layer in model.model.layers[:2]:
-        layer.linear_attn.A_log.uniform_(-5, -4)  # a slow decay, so that a wrong state shows
-        layer.linear_attn.conv1d.weight.normal_(0, 0.5)
-        layer.linear_attn.norm.weight.uniform_(0.5, 1.5)
+    model = qwen(2, **HEADS)
+    slow_down(model)
     model.prompt_vocabulary = VOCABULARY
     model.folder = str(tmp_path_factory.mktemp("model"))
     model.save_pretrained(model.folder)
@@ -97,56 +84,25 @@ def kda_model(tmp_path, monkeypatch):
     return model
 
 
-@contextlib.contextmanager
 def engine(model, **options):
     defaults = {
         "dtype": "float32",
-        "skip_tokenizer_init": True,
         "enforce_eager": True,
-        "max_model_len": 512,
-        "max_num_seqs": 4,
-        "max_num_batched_tokens": 256,
         "kv_cache_memory_bytes": 16 << 20,
         "compilation_config": {"custom_ops": ["none"]},
     }
-    try:
-        llm = LLM(model.folder, **defaults | options)
-        yield llm
-        llm.llm_engine.engine_core.shutdown()
-    finally:
-        cleanup_dist_env_and_memory()
-        gc.collect()
+    return start(model, **defaults | options)
 
 
 def serve(llm, model, new_tokens=8):
     """The largest error of a log-probability, and the tokens that came from the prefix cache."""
-    generator = torch.Generator().manual_seed(1)
-    one, medium, long, short, tail = (
-        torch.randint(model.prompt_vocabulary, (length,), generator=generator).tolist()
-        for length in (1, 150, 300, 7, 9)
-    )
-    sampling = SamplingParams(
-        temperature=0, max_tokens=new_tokens, logprobs=VOCABULARY, ignore_eos=True, detokenize=False
-    )
-    errors, cached = [], []
-    for prompts in [one, medium, long, short], [medium[:140] + tail, long + tail]:
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        results = llm.generate(requests, sampling, use_tqdm=False)
-        for prompt, result in zip(prompts, results, strict=True):
-            (output,) = result.outputs
-            logits = model(torch.tensor([[*prompt, *output.token_ids]])).logits
-            expected = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-            got = [[row[token].logprob for token in range(VOCABULARY)] for row in output.logprobs]
-            errors.append((torch.tensor(got) - expected).abs().max())
-            cached.append(result.num_cached_tokens)
-    error = torch.stack(errors).max().item()
+    one, medium, long, short, tail = random_prompts(model.prompt_vocabulary, 1, 150, 300, 7, 9)
+    results = generate(llm, [one, medium, long, short], new_tokens)
+    results += generate(llm, [medium[:140] + tail, long + tail], new_tokens)
+    error = errors(model, results).max().item()
+    cached = [result.num_cached_tokens for result in results]
     print(f"error {error:.2g}, cached {cached}")
     return error, cached
-
-
-def layers_of(llm):
-    modules = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    return [module for module in modules if isinstance(module, Core)]
 
 
 @pytest.fixture
@@ -272,10 +228,44 @@ def test_drafts(model, steps, monkeypatch):
     assert set(+steps) >= {"drafts", "drafts+prompts", "accepted drafts", "checkpoint"}
 
 
+def test_batch_invariance_reaches_the_chunked_operator(model, monkeypatch):
+    """vLLM offers that mode only on a GPU, where gpu/ compares the bits."""
+    operator = unittest.mock.Mock(wraps=mixer.chunk_gated_delta_rule)
+    monkeypatch.setattr(vllm_core, "envs", types.SimpleNamespace(VLLM_BATCH_INVARIANT=True))
+    with engine(model, enable_prefix_caching=False) as llm:
+        monkeypatch.setattr(mixer, "chunk_gated_delta_rule", operator)
+        assert errors(model, generate(llm, random_prompts(VOCABULARY, 70), 1)).max() < FLOAT32_ERROR
+    assert operator.call_args.kwargs["batch_invariant"] is True
+
+
 def test_deferred_writes(model, steps, monkeypatch):
     with engine(model, use_replayssm=True, replayssm_buffer_len=4) as llm:
         check_in_float32(llm, model, monkeypatch)
     assert set(+steps) >= {"decodes+prompts", "appended", "folded"}
+
+
+def test_deferred_writes_with_drafts(model, steps, monkeypatch):
+    with engine(
+        model, use_replayssm=True, replayssm_buffer_len=4, speculative_config=DRAFTS
+    ) as llm:
+        check_in_float32(llm, model, monkeypatch)
+        assert layers_of(llm)[0]._replayssm_ring_start.any()
+    assert set(+steps) >= {"drafts", "drafts+prompts", "accepted drafts"}
+
+
+def test_olmo_hybrid(tmp_path, steps):
+    """Its beta reaches 2, which vLLM refuses while it builds a layer on the CPU."""
+    torch.manual_seed(0)
+    sizes = tiny(1) | HEADS | {"hidden_size": 128, "pad_token_id": None, "eos_token_id": None}
+    model = transformers.OlmoHybridForCausalLM(transformers.OlmoHybridConfig(**sizes))
+    slow_down(model.eval().requires_grad_(False))
+    model.prompt_vocabulary, model.folder = VOCABULARY, str(tmp_path)
+    model.save_pretrained(model.folder, save_original_format=False)
+    overrides = {"linear_allow_neg_eigval": False}
+    with engine(model, hf_overrides=overrides, enable_prefix_caching=False) as llm:
+        layers_of(llm)[0].beta_scale = 2.0
+        assert serve(llm, model, new_tokens=2)[0] < FLOAT32_ERROR
+    assert set(+steps) >= {"prompts", "decodes"}
 
 
 @pytest.mark.parametrize(
@@ -311,7 +301,6 @@ def test_tensor_parallelism_on_the_other_convolution_layout(model, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"use_replayssm": True, "speculative_config": DRAFTS}, "--use-replayssm with spec"),
         ({"hf_overrides": {"hidden_act": "gelu"}}, "hidden_act gelu"),
         (
             {"hf_overrides": {"linear_key_head_dim": 264}, "load_format": "dummy"},
@@ -327,15 +316,13 @@ def test_start_up_stops(model, options, name):
         pass
 
 
-def test_every_refusal_is_named(monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    config = types.SimpleNamespace(hidden_act="silu", linear_allow_neg_eigval=True)
+def test_every_refusal_is_named():
+    config = types.SimpleNamespace(hidden_act="gelu")
     engine_config = types.SimpleNamespace(
-        cache_config=CacheConfig(mamba_ssm_cache_dtype="fp8"),
         mamba_config=types.SimpleNamespace(enable_stochastic_rounding=True),
         kernel_config=types.SimpleNamespace(monokernel=True),
     )
-    names = "BATCH_INVARIANT.*dtype fp8.*stochastic-rounding.*monokernel.*neg_eigval"
+    names = "stochastic-rounding.*monokernel.*gelu"
     with pytest.raises(ValueError, match=names):
         plugin.Layer(config, engine_config)
 
@@ -354,8 +341,12 @@ def test_kimi_delta_attention_takes_no_deferred_writes(monkeypatch):
 
 def test_other_delta_rule_layers_are_refused():
     load_general_plugins()
-    with pytest.raises(ValueError, match="cannot serve the layer OlmoHybridGatedDeltaNetAttention"):
-        OlmoHybridGatedDeltaNetAttention(None, None)
+
+    class Unknown(OlmoHybridGatedDeltaNetAttention):
+        pass
+
+    with pytest.raises(ValueError, match="cannot serve the layer Unknown"):
+        Unknown(None, None)
 
 
 def test_ray_engines_inherit_the_switch():

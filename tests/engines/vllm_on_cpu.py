@@ -4,6 +4,7 @@ import functools
 
 import torch
 from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.worker import mamba_utils
 
 
 def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
@@ -35,6 +36,7 @@ def install():
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     cpu_attn.ops.cpu_attn_reshape_and_cache = write_cache
     cpu_attn.ops.cpu_attention_with_kv_cache = attention
+    mamba_utils._TEMPORAL_TILES = 1  # Triton's interpreter is slow to start each program
     library = torch.library.Library("_C", "FRAGMENT")
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")

@@ -34,6 +34,7 @@ class Mixer(NamedTuple):
     conv_state: Tensor  # [S, D, L], whose first W - 1 columns are the history outside drafts
     state: Tensor  # [S, HV, V, K]
     lower_bound: float | None = None  # of channel gates
+    allow_neg_eigval: bool = False
 
     @property
     def has_channel_gates(self) -> bool:
@@ -71,6 +72,7 @@ class Mixer(NamedTuple):
             "use_gate_in_kernel": True,
             "use_beta_sigmoid_in_kernel": True,
             "use_qk_l2norm_in_kernel": True,
+            "allow_neg_eigval": self.allow_neg_eigval,
             "initial_state": self.state,
             "state_v_first": True,
             "padding_slot": PADDING_SLOT,
@@ -81,7 +83,14 @@ class Mixer(NamedTuple):
         return decode_step(x, a, b, **self.step_options() | options)
 
     def prefill(
-        self, x: Tensor, a: Tensor, b: Tensor, out: Tensor | None, slots: Tensor, **sequences: Any
+        self,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor | None,
+        slots: Tensor,
+        batch_invariant: bool,
+        **sequences: Any,
     ) -> Tensor:
         """The convolution and the chunked rule on packed rows [1, T, ...], in place on both pools.
 
@@ -98,4 +107,5 @@ class Mixer(NamedTuple):
             padding_slot=PADDING_SLOT,
             **sequences,
         )
-        return self.chunked(**self.rule_options(y, a, b), out=out, **sequences)[0]
+        rule = self.rule_options(y, a, b)
+        return self.chunked(**rule, out=out, batch_invariant=batch_invariant, **sequences)[0]

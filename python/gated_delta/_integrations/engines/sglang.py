@@ -12,7 +12,7 @@ from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearA
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec, get_memory, mamba_cache_chunk_size
+from sglang.srt.runtime_context import get_exec, get_memory, get_schedule, mamba_cache_chunk_size
 from sglang.srt.utils import is_cpu, is_hip, is_npu, is_xpu
 from sglang.srt.utils.log_utils import rank0_log
 from torch import Tensor
@@ -27,12 +27,13 @@ def _refuse_unsupported(others: dict[str, object]) -> None:
     options, memory = get_exec(), get_memory()
     refuse(
         {
-            "--enable-linear-replayssm-spec": options.mamba.enable_linear_replayssm_spec,
             "--enable-mamba-cache-stochastic-rounding": (
                 options.mamba.enable_mamba_cache_stochastic_rounding
             ),
-            "--enable-deterministic-inference": (
+            # A decode would take the prefill's kernels only when a prompt is beside it.
+            "--enable-deterministic-inference with --enable-mixed-chunk": (
                 options.deterministic.enable_deterministic_inference
+                and get_schedule().enable_mixed_chunk
             ),
             "--enable-mis": options.features.enable_mis,
             "--enable-nvidia-megakernel": options.kernel.enable_nvidia_megakernel,
@@ -70,7 +71,7 @@ class Core(MambaAttnBackendBase):  # type: ignore[misc]
         layers = [module for module in modules if isinstance(module, RadixLinearAttention)]
         _refuse_unsupported(self._refusals(model_runner, layers))
         super().__init__(model_runner)
-        self._prompts: dict[str, Tensor] = {}
+        self._prompts: dict[str, Any] = {}
         if not layers:  # a draft model
             return
         rank0_log(summary(len(layers), self._mixer(layers[0]), model_runner.dtype))
@@ -97,6 +98,7 @@ class Core(MambaAttnBackendBase):  # type: ignore[misc]
             "slots": batch.mamba_cache_indices,
             "cu_seqlens": batch.query_start_loc,
             "has_initial_state": forward_batch.extend_prefix_lens > 0,
+            "batch_invariant": get_exec().deterministic.enable_deterministic_inference,
         }
         if batch.has_mamba_track_mask:  # both checkpoints go straight to the prefix cache's slots
             offsets = forward_batch.mamba_track_aligned_lens() * forward_batch.mamba_track_mask
@@ -147,9 +149,6 @@ class Core(MambaAttnBackendBase):  # type: ignore[misc]
 class Backend(Core, GDNAttnBackend):  # type: ignore[misc]
     def _refusals(self, runner: Any, layers: list[Any]) -> dict[str, object]:
         return {
-            "--enable-linear-replayssm with speculative decoding": (
-                get_exec().mamba.enable_linear_replayssm and not runner.spec_algorithm.is_none()
-            ),
             "SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND": (
                 envs.SGLANG_ENABLE_GDN_PREFILL_GRAPH_EXTEND.get()
             ),
@@ -177,6 +176,28 @@ class Backend(Core, GDNAttnBackend):  # type: ignore[misc]
         cache = self.state_layer_cache(layer.layer_id)
         records = cache.replayssm_k, cache.replayssm_d, cache.replayssm_g
         return StateLog(*records, batch.replayssm_write_pos, flush=batch.replayssm_force_flush)
+
+    def _draft_log(self, cache: Any, count: int) -> StateLog | None:
+        """Where a chain's records go. SGLang folds them before they could fill the log."""
+        pool = self.state_pool
+        if pool.replayssm_cache_base is not None:  # --enable-linear-replayssm-spec
+            return StateLog(
+                cache.replayssm_k,
+                cache.replayssm_d,
+                cache.replayssm_g,
+                lengths=pool.replayssm_spec_write_pos,
+                starts=pool.replayssm_cache_base,
+                slots=self.forward_metadata.request_units[:count],
+                window=cache.replayssm_g.shape[2],
+                cursors_by_slot=True,
+            )
+        if cache.intermediate_ssm_u is None:
+            return None
+        # [rows, steps, HV, ...] is a log that starts empty.
+        buffers = cache.intermediate_ssm_k, cache.intermediate_ssm_u, cache.intermediate_ssm_g
+        keys, updates, gates = (buffer.transpose(1, 2) for buffer in buffers)
+        lengths, rows = self._no_records[:count], self.verify_intermediate_state_indices[:count]
+        return StateLog(keys, updates, gates, lengths, slots=rows, window=gates.shape[2])
 
     def forward_decode(
         self,
@@ -219,15 +240,10 @@ class Backend(Core, GDNAttnBackend):  # type: ignore[misc]
         mixer, cache, count = self._mixer(layer), self.state_layer_cache(layer.layer_id), len(x)
         update = self.kernel_dispatcher.verify_conv_update
         y = self._convolve_drafts(update, mixer, x, cache.intermediate_conv_window[0])
-        if cache.intermediate_ssm_u is None:
+        log = self._draft_log(cache, count)
+        if log is None:
             return self._verify_into(cache.intermediate_ssm, mixer, y, a, b)
         slots = self.forward_metadata.mamba_cache_indices[:count]
-        rows = self.verify_intermediate_state_indices[:count]
-        # A record for each draft of a chain: [rows, steps, HV, ...] is a log that starts empty.
-        buffers = cache.intermediate_ssm_k, cache.intermediate_ssm_u, cache.intermediate_ssm_g
-        keys, updates, gates = (buffer.transpose(1, 2) for buffer in buffers)
-        lengths = self._no_records[:count]
-        log = StateLog(keys, updates, gates, lengths, slots=rows, window=gates.shape[2])
         no_convolution = {"conv_weight": None, "conv_bias": None, "conv_state": None}
         return mixer.step(y, a, b, slots=slots, log=log, **no_convolution)
 
@@ -236,10 +252,11 @@ class KdaBackend(Core, KDAAttnBackend):  # type: ignore[misc]
     """Models pass a and b in several shapes. The convolution's buffers have channels last."""
 
     def _refusals(self, runner: Any, layers: list[Any]) -> dict[str, object]:
-        ragged = envs.SGLANG_RAGGED_VERIFY_MODE.get()
+        ragged, mamba = envs.SGLANG_RAGGED_VERIFY_MODE.get(), get_exec().mamba
         return {
-            "--enable-linear-replayssm with Kimi Delta Attention": (
-                get_exec().mamba.enable_linear_replayssm
+            "--enable-linear-replayssm with Kimi Delta Attention": mamba.enable_linear_replayssm,
+            "--enable-linear-replayssm-spec with Kimi Delta Attention": (
+                mamba.enable_linear_replayssm_spec
             ),
             f"SGLANG_RAGGED_VERIFY_MODE={ragged} with Kimi Delta Attention": ragged != "static",
             "a draft model with Kimi Delta Attention": runner.is_draft_worker and layers,

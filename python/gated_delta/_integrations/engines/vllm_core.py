@@ -20,17 +20,13 @@ logger = init_logger("vllm.gated_delta")  # vLLM prints only the loggers under i
 
 def refuse_unsupported(config: Any, vllm_config: Any, others: dict[str, object]) -> None:
     """`others` are the layer's own refusals."""
-    state_dtype = vllm_config.cache_config.mamba_ssm_cache_dtype
     refuse(
         {
-            "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
-            f"--mamba-ssm-cache-dtype {state_dtype}": state_dtype in ("int8", "fp8"),
             "--enable-mamba-cache-stochastic-rounding": (
                 vllm_config.mamba_config.enable_stochastic_rounding
             ),
             "--monokernel": vllm_config.kernel_config.monokernel,
             f"hidden_act {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-            "linear_allow_neg_eigval": getattr(config, "linear_allow_neg_eigval", False),
             **others,
         }
     )
@@ -51,6 +47,10 @@ class Core(MambaBase):  # type: ignore[misc]
 
     def _log(self, batch: Any, slots: Tensor) -> StateLog | None:
         """Where the decodes in these slots defer their writes."""
+        return None
+
+    def _draft_log(self) -> StateLog | None:
+        """Where drafts defer their writes."""
         return None
 
     def _empty_logs(self, slots: Tensor) -> None:
@@ -94,16 +94,26 @@ class Core(MambaBase):  # type: ignore[misc]
                 self._empty_logs(prompts["slots"])
         elif not batch.num_prefills:
             rows = slice(batch.num_actual_tokens)
-            self._step(mixer, (None, rows), x, a, b, z, out, **_drafts(batch))
+            self._step(mixer, (None, rows), x, a, b, z, out, **self._drafts(batch))
         else:
             # Drafts and prompts alternate, and vLLM's offsets are those of the gathered rows.
             index = batch.spec_token_indx
-            o = mixer.step(*_gather(index, x, a, b), **_drafts(batch))
+            o = mixer.step(*_gather(index, x, a, b), **self._drafts(batch))
             out.index_copy_(0, index, o[0])
             index = batch.non_spec_token_indx
             o = mixer.prefill(*_gather(index, x, a, b), out=None, **_prompts(batch))
             out.index_copy_(0, index, o[0])
             self._normalise(slice(batch.num_actual_tokens), z, out)
+
+    def _drafts(self, batch: Any) -> dict[str, Any]:
+        count, log = batch.num_spec_decodes, self._draft_log()  # a graph's tables are longer
+        slots = batch.spec_state_indices_tensor
+        return {
+            "slots": slots[:count] if log is None else slots[:count, 0],
+            "log": log,
+            "cu_seqlens": batch.spec_query_start_loc[: count + 1],
+            "num_accepted_tokens": batch.num_accepted_tokens[:count],
+        }
 
     def _step(
         self,
@@ -135,22 +145,14 @@ def _gather(index: Tensor, x: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Ten
     return x, a, b
 
 
-def _drafts(batch: Any) -> dict[str, Tensor]:
-    count = batch.num_spec_decodes  # a graph's tables are longer
-    return {
-        "slots": batch.spec_state_indices_tensor[:count],
-        "cu_seqlens": batch.spec_query_start_loc[: count + 1],
-        "num_accepted_tokens": batch.num_accepted_tokens[:count],
-    }
-
-
-def _prompts(batch: Any) -> dict[str, Tensor]:
+def _prompts(batch: Any) -> dict[str, Any]:
     offsets = batch.prefill_query_start_loc
     count = len(offsets) - 1  # on a GPU, the slots may be a column of the whole block table
     options = {
         "slots": batch.prefill_state_indices[:count],
         "cu_seqlens": offsets,
         "has_initial_state": batch.prefill_has_initial_state[:count],
+        "batch_invariant": envs.VLLM_BATCH_INVARIANT,
     }
     if batch.checkpoint is not None:  # which has rows for the decodes too
         options["checkpoint_offsets"] = batch.checkpoint.checkpoint_offsets[-count:]
