@@ -105,9 +105,9 @@ test-engines: $(VENV)/.installed
 	$(UV) venv --quiet --allow-existing --python "$(PYTHON)" "$(ENGINES)"
 	$(UV) pip install --quiet --python "$(ENGINES)" --group engine-imports
 	$(UV) pip install --quiet --python "$(ENGINES)" --group engines --no-deps
-	for file in tests/engines/test_*.py; do \
+	for name in entry_points sglang vllm; do \
 		$(PYTEST_ENVIRONMENT) PYTHONDONTWRITEBYTECODE= "$(ENGINES)/bin/python" -m pytest \
-			--disable-warnings "$$file" || exit; \
+			--disable-warnings tests/engines/test_$$name*.py || exit; \
 	done
 
 # Environments that hold only the package's dependencies, at their oldest or newest, and test tools.

@@ -372,7 +372,7 @@ def test_drafts_and_their_commit(setup, paths, records, flags, graph_size):
     assert torch.equal(s.pools[1], s.before[1])
 
     # SGLang replays the records itself. Its copies out of the other buffers run only on a GPU.
-    linear, last = s.backend.linear_attn_backend, torch.tensor([2, 1])
+    linear, last = s.backend.linear_attn_backend, torch.tensor([0, 2])
     cache = linear.state_pool.get_speculative_mamba2_params_all_layers()
     slots, rows = torch.tensor([1, 2]), linear.verify_intermediate_state_indices[:2]
     s.pools[0][slots] = s.channels_first(cache.intermediate_conv_window[0][0, rows, last])
@@ -381,7 +381,7 @@ def test_drafts_and_their_commit(setup, paths, records, flags, graph_size):
         _reconstruct_ssm_from_tuples(cache.temporal, *buffers, slots, rows, last, use_ptx=False)
     else:
         s.pools[1][slots] = cache.intermediate_ssm[0, rows, last]
-    s.assert_pools({1: (0, paths[2]), 2: (1, paths[1])})
+    s.assert_pools({1: (0, paths[0]), 2: (1, paths[2])})
 
 
 @pytest.mark.parametrize("graph_size", [None, 3])

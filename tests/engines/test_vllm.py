@@ -10,6 +10,7 @@ import kda_in_qwen
 import pytest
 import torch
 import transformers
+from tiny_models import VOCABULARY, qwen, random_prompts, slow_down, tiny
 from vllm import ModelRegistry
 from vllm.config import CacheConfig
 from vllm.forward_context import get_forward_context
@@ -22,18 +23,7 @@ from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
-from vllm_harness import (
-    DRAFTS,
-    VOCABULARY,
-    errors,
-    generate,
-    layers_of,
-    qwen,
-    random_prompts,
-    slow_down,
-    start,
-    tiny,
-)
+from vllm_harness import DRAFTS, errors, generate, layers_of, start
 
 from gated_delta._integrations.engines import mixer, vllm_core, vllm_kda
 from gated_delta._integrations.engines import vllm as plugin

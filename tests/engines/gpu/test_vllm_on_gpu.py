@@ -7,21 +7,8 @@ import pytest
 if os.environ.get("GDN_ENGINE_DEVICE") != "cuda":
     pytest.skip("needs a GPU, and GDN_ENGINE_DEVICE=cuda", allow_module_level=True)
 
-import safetensors.torch
-import torch
-from vllm_harness import (
-    DRAFTS,
-    VOCABULARY,
-    errors,
-    generate,
-    layers_of,
-    logprobs_of,
-    qwen,
-    random_prompts,
-    slow_down,
-    start,
-    tokens_of,
-)
+from tiny_models import VOCABULARY, qwen, random_prompts, save_with_mtp, slow_down
+from vllm_harness import DRAFTS, errors, generate, layers_of, logprobs_of, start, tokens_of
 
 LAYERS = 2
 BLOCK = 128
@@ -45,18 +32,6 @@ CASES = {
 }
 
 
-def mtp_head(model):
-    """Weights that draft from the last token and hidden state, with the model's own last layer."""
-    size = model.config.hidden_size
-    weights = {
-        f"layers.0.{name}": w.clone() for name, w in model.model.layers[-1].state_dict().items()
-    }
-    for norm in "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding":
-        weights[f"{norm}.weight"] = torch.zeros(size)
-    weights["fc.weight"] = torch.eye(size).repeat(1, 2)
-    return {f"mtp.{name}": weight for name, weight in weights.items()}
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """It has the released models' head size, which the quickest kernels are for."""
@@ -71,16 +46,11 @@ def model(tmp_path_factory):
         linear_key_head_dim=128,
         linear_value_head_dim=128,
         initializer_range=0.05,
-        mtp_num_hidden_layers=1,
     )
     slow_down(model)
     for parameter in model.parameters():
         parameter.copy_(parameter.bfloat16())
-    folder = tmp_path_factory.mktemp("model")
-    model.folder = str(folder)
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    safetensors.torch.save_file(model.state_dict() | mtp_head(model), folder / "model.safetensors")
+    save_with_mtp(model, tmp_path_factory.mktemp("model"))
     return model
 
 

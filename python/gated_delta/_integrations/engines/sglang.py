@@ -138,7 +138,7 @@ class Core(MambaAttnBackendBase):  # type: ignore[misc]
         batch, count = self.forward_metadata, len(y)
         parents = batch.retrieve_parent_token
         return mixer.recurrent(
-            **mixer.rule_options(y, a, b),
+            **mixer.rule_options(y, a, b) | {"padding_slot": -1},  # slot 0 of `states` is in use
             read_slots=batch.mamba_cache_indices[:count],
             parents=None if parents is None else parents[:count],
             checkpoint_state=states.flatten(0, 1),
