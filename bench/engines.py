@@ -27,13 +27,17 @@ import torch
 from models import QWEN3_5_0_8B
 from report import OURS, Report, Row, command_line
 
+DEFERRED = {"use_replayssm": True}
+NO_PREFIX_CACHE = {"enable_prefix_caching": False}
 # Ours are first, so that any cache which the runs share is coldest for them.
 CONFIGURATIONS: dict[str, dict[str, Any]] = {
     OURS: {},
-    f"{OURS}, deferred writes": {"use_replayssm": True},
+    f"{OURS}, deferred writes": DEFERRED,
+    f"{OURS}, deferred, no prefix cache": DEFERRED | NO_PREFIX_CACHE,
     "stock": {},
+    "stock, deferred writes": DEFERRED,
+    "stock, deferred, no prefix cache": DEFERRED | NO_PREFIX_CACHE,
     "stock, Triton prefill": {"gdn_prefill_backend": "triton"},
-    "stock, deferred writes": {"use_replayssm": True},
 }
 # The convolution, the gates, the rule and the norm. PyTorch's copies are left out on both sides.
 LAYER_KERNELS = re.compile(
@@ -65,6 +69,7 @@ class Engine:
     def __init__(self, llm: Any, repeats: int) -> None:
         self.llm, self.repeats = llm, repeats
         self.profiles: list[dict[str, float]] = []  # each kernel's microseconds, in each run
+        self.steps = 0  # of the last `finish`
         self._generator = torch.Generator().manual_seed(0)
         self._ids = map(str, itertools.count())
 
@@ -91,8 +96,9 @@ class Engine:
             self.llm.llm_engine.step()
 
     def finish(self) -> list[Any]:
-        results = []
+        results, self.steps = [], 0
         while self.llm.llm_engine.has_unfinished_requests():
+            self.steps += 1
             results += [each for each in self.llm.llm_engine.step() if each.finished]
         return results
 
@@ -104,6 +110,8 @@ class Engine:
             start = time.perf_counter()
             self.finish()
             times.append(1e6 * (time.perf_counter() - start))
+        if new_tokens >= MIXED_WINDOW and self.steps >= 2 * new_tokens:
+            sys.exit(f"the cache does not hold {count} requests at once")
         return statistics.median(times[1:])
 
     def kernel_time(self, run: Callable[[], object]) -> float:
@@ -158,12 +166,13 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "max_model_len": tokens + steps + 64,
         "max_num_seqs": max(options.batches) + 1,
-        "max_num_batched_tokens": 4 * tokens,
+        "max_num_batched_tokens": 2 * tokens,
         "kv_cache_memory_bytes": 8 << 30,
     }
     start = time.perf_counter()
     llm = LLM(options.model, **settings | CONFIGURATIONS[options.only] | options.engine_options)
-    whole, kernels = {"Start-up": 1e6 * (time.perf_counter() - start)}, {}
+    whole = {"Start-up": 1e6 * (time.perf_counter() - start)}
+    kernels: dict[str, float] = {}
     modules = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     layer = next(each for each in modules if isinstance(each, GatedDeltaNetAttention))
     if type(layer).__module__.startswith("gated_delta.") != options.only.startswith(OURS):

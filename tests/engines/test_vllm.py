@@ -22,12 +22,12 @@ from vllm.model_executor.models.olmo_hybrid import OlmoHybridForCausalLM
 from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm_harness import DRAFTS, errors, generate, layers_of, start
 
 from gated_delta._integrations.engines import mixer, vllm_core, vllm_kda
 from gated_delta._integrations.engines import vllm as plugin
 from gated_delta._integrations.engines.vllm_core import Core
+from gated_delta._integrations.engines.vllm_metadata import Builder
 
 HEADS = {
     "linear_num_key_heads": 2,
@@ -136,7 +136,7 @@ def hand_over_the_norm(layer):
 
 def pad_as_a_graph_does(monkeypatch, requests=2):
     """Two in three steps without prompts get empty requests and rows of NaN, in static buffers."""
-    build, run = GDNAttentionMetadataBuilder.build, Core._run
+    build, run = Builder.build, Core._run
     padded_steps, turns = [], itertools.cycle([True, True, False])
 
     def padded(tensor, value, rows=requests):
@@ -184,7 +184,7 @@ def pad_as_a_graph_does(monkeypatch, requests=2):
         if rows:
             padded_steps.append(rows)
 
-    monkeypatch.setattr(GDNAttentionMetadataBuilder, "build", padded_build)
+    monkeypatch.setattr(Builder, "build", padded_build)
     monkeypatch.setattr(Core, "_run", padded_run)
     return padded_steps
 

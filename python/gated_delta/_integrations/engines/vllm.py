@@ -22,6 +22,7 @@ from .mixer import CHECKPOINT_ALIGNMENT, Mixer
 from .start_up import cannot_serve
 from .vllm_core import Core, refuse_unsupported
 from .vllm_kda import KDA_LAYERS
+from .vllm_metadata import Backend
 
 
 class Layer(Core, QwenGatedDeltaNetAttention):  # type: ignore[misc]
@@ -39,6 +40,9 @@ class Layer(Core, QwenGatedDeltaNetAttention):  # type: ignore[misc]
         )
         if self.cache_config.enable_prefix_caching:
             self._checkpoint_alignment = CHECKPOINT_ALIGNMENT
+
+    def get_attn_backend(self) -> Any:
+        return Backend
 
     def _warmup_prefill_kernels(self, *_: Any) -> None:
         """Nothing is compiled or tuned."""
@@ -101,7 +105,7 @@ class Layer(Core, QwenGatedDeltaNetAttention):  # type: ignore[misc]
 
 
 class OlmoLayer(Layer, OlmoHybridGatedDeltaNetAttention):  # type: ignore[misc]
-    pass
+    get_attn_backend = OlmoHybridGatedDeltaNetAttention.get_attn_backend  # no batch invariance
 
 
 LAYERS = {QwenGatedDeltaNetAttention: Layer, OlmoHybridGatedDeltaNetAttention: OlmoLayer}
