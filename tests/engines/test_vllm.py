@@ -20,6 +20,7 @@ from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
 )
 from vllm.model_executor.models.olmo_hybrid import OlmoHybridForCausalLM
 from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+from vllm.model_executor.warmup.qwen_triton_warmup import qwen_triton_warmup
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm_harness import DRAFTS, errors, generate, layers_of, start
@@ -272,10 +273,15 @@ def test_kimi_delta_attention(kda_model, drafts, kinds, steps, monkeypatch):
     assert lines[0].startswith("gated-delta runs 4 Kimi Delta Attention layers: prefill on the cpu")
 
 
-def test_bfloat16_hands_over_the_norm(model, steps):
+def test_bfloat16_hands_over_the_norm_and_compiles_nothing(model, steps, monkeypatch):
     options = {"mamba_ssm_cache_dtype": "bfloat16", "enable_prefix_caching": False}
     with engine(model, dtype="bfloat16", **options) as llm:
         assert serve(llm, model, new_tokens=3)[0] < BFLOAT16_ERROR
+        launch = unittest.mock.Mock()
+        monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", launch)
+        runner = llm.llm_engine.model_executor.driver_worker.model_runner
+        qwen_triton_warmup(runner, llm.llm_engine.model_config)
+        launch.assert_not_called()
     assert steps["our norm"] > 0 == steps["vLLM's norm"]
 
 

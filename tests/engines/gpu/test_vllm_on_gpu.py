@@ -19,6 +19,7 @@ FLOAT16 = {"dtype": "float16"}
 FLOAT16_ERROR, BFLOAT16_ERROR, FP8_ERROR = 0.02, 0.15, 1.0
 CASES = {
     "plain": ({}, BFLOAT16_ERROR),
+    "growing_cache": ({"kv_cache_memory_bytes": None}, BFLOAT16_ERROR),
     "float16": (FLOAT16, FLOAT16_ERROR),
     "bfloat16_states": ({"mamba_ssm_cache_dtype": "bfloat16"}, BFLOAT16_ERROR),
     "float16_states": (FLOAT16 | {"mamba_ssm_cache_dtype": "float16"}, FLOAT16_ERROR),
