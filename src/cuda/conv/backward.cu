@@ -3,16 +3,16 @@
 //   ds[t] = dy[t] slope(s[t])        dx[t] = sum over j of weight[j] ds[t + (W - 1) - j]
 //   d_weight[j] = sum over t of ds[t] x[t - (W - 1) + j]        d_bias = sum over t of ds[t]
 //
-// conv.cuh describes the two kinds of block. Here the edges also store dx of the tokens that the
+// kernel.cuh describes the two kinds of block. Here the edges also store dx of the tokens that the
 // final state holds. Each tile, and each group of edges, leaves one row of partial sums for the
 // weights.
 #include "cuda/backends.hpp"
 #include "cuda/conv/kernel.cuh"
+#include "cuda/primitives/forget.cuh"
 
 namespace gdn::cuda::portable {
 namespace {
 
-constexpr int kGroup = 8;  // the tokens whose loads are in flight together
 constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kMaxEdgeGroups = 64;
 constexpr int kShortestTile = 26;
@@ -82,20 +82,28 @@ __device__ __forceinline__ int tail_length(const ConvBackwardProblem& b) {
 template <class Piece, int kWidth>
 __device__ __forceinline__ void run_body(const Params& params) {
   constexpr int kChannels = Piece::kSize, kHalo = kWidth - 1;
+  constexpr int kGroup =
+      sizeof(Piece) > 8 ? 4 : 8;  // the tokens whose loads are in flight together
   const ConvBackwardProblem& b = params.problem;
   const ConvProblem& p = b.forward;
-  const int channel = params.tiling.thread_in_row() * kChannels, count = p.channels - channel;
+  int channel = params.tiling.thread_in_row() * kChannels;
+  const int count = p.channels - channel;
   const int tile = params.tiling.tile_in_batch(), batch = tile / params.tiling.tiles;
   const int begin = tile % params.tiling.tiles * params.tiling.tile_tokens;
   const int end = min(begin + params.tiling.tile_tokens, p.tokens);
   const int read_end = min(end + kHalo, p.tokens);
-  const int64_t x_origin = p.x.offset(batch, 0, channel),
-                d_y_origin = b.d_y.offset(batch, 0, channel);
-  const int64_t d_x_origin = b.d_x.offset(batch, 0, channel);
 
   Piece next_x[kGroup], next_d_y[kGroup];
-  load_tokens(next_x, p.x, x_origin, begin - kHalo, read_end, count);
-  load_tokens(next_d_y, b.d_y, d_y_origin, begin - kHalo, read_end, count);
+
+  const auto origin_of = [&](const View<3>& view) {
+    forget(channel);
+    return view.offset(batch) + channel * (kChannels > 1 ? 1 : view.stride[2]);
+  };
+  const auto load_group = [&](int first) {
+    load_tokens(next_x, p.x, origin_of(p.x), first, read_end, count);
+    load_tokens(next_d_y, b.d_y, origin_of(b.d_y), first, read_end, count);
+  };
+  load_group(begin - kHalo);
   GradientStream<kWidth, kChannels> stream(p, channel, count);
   // A bit for each token from `first` on. Those of `stored` are for the token kHalo before.
   unsigned live = 0, summed = 0;
@@ -118,10 +126,9 @@ __device__ __forceinline__ void run_body(const Params& params) {
       x[i] = next_x[i];
       d_y[i] = next_d_y[i];
     }
-    load_tokens(next_x, p.x, x_origin, first + kGroup, read_end, count);
-    load_tokens(next_d_y, b.d_y, d_y_origin, first + kGroup, read_end, count);
+    load_group(first + kGroup);
     keep_loads_above();
-    int64_t offset = d_x_origin + (first - kHalo) * b.d_x.stride[1];
+    int64_t offset = origin_of(b.d_x) + (first - kHalo) * b.d_x.stride[1];
 #pragma unroll
     for (int i = 0; i < kGroup; ++i, offset += b.d_x.stride[1]) {
       float d_x[kChannels];
@@ -209,7 +216,8 @@ __device__ __forceinline__ void run_edges(const Params& params) {
   GradientStream<kWidth, 1> stream(p, channel, 1);
 #pragma unroll 1
   for (int sequence = group; sequence < p.sequences; sequence += params.edge_groups) {
-    const Edge<kWidth> edge{b, sequence, channel, span_of(p, sequence)};
+    Edge<kWidth> edge{b, sequence, channel, span_of(p, sequence)};
+    forget(edge.channel);
     edge.template run<true>(stream, 0);
 #pragma unroll 1
     for (int token = -p.state_length; token <= -kWidth; ++token) edge.store(token, 0);

@@ -39,7 +39,9 @@ enum class Form {
 };
 
 template <class Element, Form kForm>
-__global__ void __launch_bounds__(kConvThreads, kForm == Form::kSingle ? 12 : 8)
+__global__ void __launch_bounds__(kConvThreads, kForm == Form::kSingle    ? 12
+                                                : kForm == Form::kSeveral ? 8
+                                                                          : 5)
     decode_conv_kernel(const __grid_constant__ Params p) {
   constexpr bool kSingle = kForm == Form::kSingle;
   constexpr bool kStaged = kForm == Form::kStaged;

@@ -16,6 +16,7 @@
 #include "cuda/decode/steps.cuh"
 #include "cuda/layer/sm90_features.cuh"
 #include "cuda/primitives/divisor.hpp"
+#include "cuda/primitives/forget.cuh"
 #include "cuda/rule/padding.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -24,7 +25,9 @@ namespace {
 
 constexpr int kMaxWarps = 4;
 constexpr int kMaxThreads = kMaxWarps * kWarpSize;
-constexpr int kResidentBlocks = 4;  // of that size, on one multiprocessor
+constexpr int kResidentBlocks = 4;       // of that size, on one multiprocessor
+constexpr int kResidentShortBlocks = 3;  // the walk over sequences takes more registers
+
 constexpr int kMaxPaddingBlocks = 128;
 
 // What a kernel is compiled for. All of them sum in the same order.
@@ -170,7 +173,13 @@ __device__ __forceinline__ void run_unit(const Params& params, const Unit& unit,
   Schedule<kGeneral> schedule(problem, unit.sequence, span.length, shared.tree);
   // A tree's last token need not be the last to run.
   const bool ends_early = kGeneral && problem.parents.present() && span.length > 0;
-  for (bool first_round = true;; first_round = false) {
+  // What the first round starts from: a slot, kNoSlot for zeros, or kBadSlot for NaN.
+  int origin = broken ? kBadSlot : reads ? read_slot : kNoSlot;
+  forget(origin);
+  for (constexpr int kLaterRound = kBadSlot - 1;; origin = kLaterRound) {
+    const bool first_round = origin != kLaterRound;
+    if (!kGeneral) forget(span.batch);
+
     Step own_step;
     const int steps = schedule.take(problem, params.warps, turn, own_step);
     if (turn < steps) {
@@ -182,12 +191,12 @@ __device__ __forceinline__ void run_unit(const Params& params, const Unit& unit,
     token = {};  // frees its registers for the steps
     token_at = -1;
     if (kStagesFirst && first_round && carries) {
-      state.load(p.initial_state, read_slot, unit.head, reads);
+      state.load(p.initial_state, origin, unit.head, origin >= 0);
     }
     __syncthreads();
     if (first_round && carries) {
       state.widen_loaded(p.initial_state.dtype);
-      if (broken) state.fill(NAN);
+      if (origin == kBadSlot) state.fill(NAN);
       if (kGeneral && problem.parents.present()) {
         state.save(shared.initial_state + threadIdx.x, kMaxThreads);
       }
@@ -210,8 +219,21 @@ __device__ __forceinline__ void run_unit(const Params& params, const Unit& unit,
     state.store(p.final_state, write_slot, unit.head);
 }
 
+// Shared memory has room for four blocks of the general form only in compute capabilities 9 and 10,
+// and in the latter its scalar accesses to states would spill.
+constexpr int resident_blocks([[maybe_unused]] Contiguous axis, Form form) {
+#if __CUDA_ARCH__ / 100 == 9
+  const bool fits = true;
+#elif __CUDA_ARCH__ / 100 == 10
+  const bool fits = axis != Contiguous::kNeither;
+#else
+  const bool fits = false;
+#endif
+  return form != Form::kGeneral || fits ? kResidentBlocks : kResidentBlocks - 1;
+}
+
 template <Contiguous kAxis, Form kForm>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kMaxThreads, resident_blocks(kAxis, kForm))
     recurrent_kernel(const __grid_constant__ Params params) {
   const RuleProblem& p = params.problem.rule;
   const int warp = warp_id();
@@ -231,7 +253,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
 // Row r of the grid takes the short ones among sequences r, r + rows, ..., so that a batch with
 // none costs little however many sequences it has.
 template <Contiguous kAxis>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kMaxThreads, kResidentShortBlocks)
     short_sequences_kernel(const __grid_constant__ Params params) {
   admit_next_kernel();
   const RuleProblem& p = params.problem.rule;
@@ -246,6 +268,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
   for (unsigned left = __ballot_sync(kAllLanes, has_work); left != 0; left &= left - 1) {
     Unit unit = unit_of(params);
     unit.sequence += params.rows * (__ffs(static_cast<int>(left)) - 1);
+
     run_unit<kAxis, Form::kPlain>(params, unit, warp_id(), false);
     __syncthreads();
   }

@@ -80,14 +80,14 @@ class Lane {
                                        const Row& row) const {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      pieces[piece].load(view, offset(view, row, piece), count(view, row, piece));
+      pieces[piece].load(view, offset<Piece>(view, row, piece), count(view, row, piece));
     }
   }
 
   template <class Piece>
   __device__ __forceinline__ void store(const View<4>& view, const Row& row, int piece,
                                         const float (&values)[kColumns]) const {
-    Piece::store(view, offset(view, row, piece), count(view, row, piece), values);
+    Piece::store(view, offset<Piece>(view, row, piece), count(view, row, piece), values);
   }
 
   __device__ __forceinline__ float row_mean(float sum) const {
@@ -115,8 +115,11 @@ class Lane {
   float weight[kPieces][kColumns];
 
  private:
+  template <class Piece>
   __device__ __forceinline__ int64_t offset(const View<4>& view, const Row& row, int piece) const {
-    return view.offset(row.batch, row.token, row.head, column(piece));
+    constexpr bool kGathered = std::is_same_v<Piece, GatheredPiece<kColumns>>;
+    return view.offset(row.batch, row.token, row.head) +
+           column(piece) * (kGathered ? view.stride[3] : 1);
   }
 
   __device__ __forceinline__ int count(const View<4>& view, const Row& row, int piece) const {
@@ -208,10 +211,11 @@ __global__ void __launch_bounds__(kThreads, kPieces == 1 ? kBackwardBlocksPerMul
       lane.load(d_y[r], b.d_y, lane.row(first, r));
     }
     keep_loads_above();
-#pragma unroll
+    // Unrolled, the rows would be interleaved, and spill.
+#pragma unroll 1
     for (int r = 0; r < kRows; ++r) {
       const Row row = lane.row(first, r);
-      const float inverse_rms = lane.inverse_rms(x[r]);
+      const float inverse_rms = lane.inverse_rms(x[0]);
       const float scale = row.exists ? inverse_rms : 0.0F;
       float u[kPieces][kColumns], along = 0;
 #pragma unroll
@@ -219,9 +223,9 @@ __global__ void __launch_bounds__(kThreads, kPieces == 1 ? kBackwardBlocksPerMul
         float d_z[kColumns];
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
-          const Activated a = gate(p.activation, z[r][piece].at(i, p.z.dtype));
-          const float unit = x[r][piece].at(i, p.x.dtype) * scale, w = lane.weight[piece][i];
-          const float incoming = d_y[r][piece].at(i, b.d_y.dtype), gated = incoming * a.value;
+          const Activated a = gate(p.activation, z[0][piece].at(i, p.z.dtype));
+          const float unit = x[0][piece].at(i, p.x.dtype) * scale, w = lane.weight[piece][i];
+          const float incoming = d_y[0][piece].at(i, b.d_y.dtype), gated = incoming * a.value;
           d_weight[piece][i] = fmaf(gated, unit, d_weight[piece][i]);
           d_z[i] = incoming * unit * w * a.slope;
           u[piece][i] = gated * w;
@@ -235,12 +239,16 @@ __global__ void __launch_bounds__(kThreads, kPieces == 1 ? kBackwardBlocksPerMul
         float d_x[kColumns];
 #pragma unroll
         for (int i = 0; i < kColumns; ++i)
-          d_x[i] = scale * fmaf(-along, x[r][piece].at(i, p.x.dtype), u[piece][i]);
+          d_x[i] = scale * fmaf(-along, x[0][piece].at(i, p.x.dtype), u[piece][i]);
         lane.template store<Piece>(b.d_x, row, piece, d_x);
+        static_assert(kRows <= 2);
+        x[0][piece] = x[kRows - 1][piece];
+        z[0][piece] = z[kRows - 1][piece];
+        d_y[0][piece] = d_y[kRows - 1][piece];
       }
     }
   }
-  if (params.sums.is_wanted()) store_partial_sums(params, lane, d_weight);
+  if (b.d_weight.present()) store_partial_sums(params, lane, d_weight);
 }
 
 Params params_of(const NormBackwardProblem& b) {

@@ -32,7 +32,7 @@ struct Row {
   }
 };
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     channel_gates_kernel(const __grid_constant__ StepProblem s) {
   const Row row(s.norm);
   if (row.batch >= s.norm.batch) return;
@@ -58,7 +58,7 @@ __device__ __forceinline__ float filling_of(const StepProblem& s, const Row& row
   return skips_rule != skips_convolution ? NAN : skips_rule ? 0.0F : 1.0F;
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     outputs_kernel(const __grid_constant__ StepProblem s) {
   const NormProblem& p = s.norm;
   const Row row(p);
