@@ -69,8 +69,7 @@ Roofline measure_roofline(int device) {
 bool bench() {
   const std::vector<int> devices = usable_devices();
   const int device = devices.size() > 1 ? devices[1] : devices[0];
-  print_build();
-  std::printf("chunk_gated_delta_rule on %s\n", describe_device(device).c_str());
+  std::printf("\nchunk_gated_delta_rule on %s\n", device_name(device).c_str());
   const Roofline roofline = measure_roofline(device);
   std::printf("error: the worst head's relative RMS against the float64 token loop\n\n");
   std::printf("%-32s %-9s %10s %9s %9s\n", "problem", "back end", "median us", "roofline", "error");

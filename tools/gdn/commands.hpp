@@ -10,13 +10,13 @@ bool info();
 bool check();
 bool bench();
 
-// What a bug report needs of the build and the driver. Every command starts with it.
-void print_build();
+// What a bug report needs of the build, the driver and the devices. It comes before any command.
+bool print_machine();
 
 // The CPU, then each GPU that the library can run on.
 std::vector<int> usable_devices();
 
-// Such as "cuda:0, NVIDIA H100, compute capability 9.0, 132 SMs".
-std::string describe_device(int device);
+// "cpu", or such as "cuda:0".
+std::string device_name(int device);
 
 }  // namespace gdn::tool

@@ -1,7 +1,10 @@
 #include <omp.h>
+#include <sys/utsname.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
+#include <sstream>
 
 #include "gdn/commands.hpp"
 #include "harness/forward_case.hpp"
@@ -22,6 +25,24 @@ const char* why_no_gpu() {
   return gdn_last_error();
 }
 
+// Native code runs on GPUs of its major capability, from its minor one on.
+const char* code_for(int capability) {
+  std::istringstream architectures(GDN_ARCHITECTURES);  // such as "80 90a-real 120-virtual"
+  for (std::string each; architectures >> each;) {
+    const int built = std::stoi(each);
+    if (!each.ends_with("-virtual") && built / 10 == capability / 10 && built <= capability)
+      return "native code";
+  }
+  return capability >= 80 ? "no native code" : "too old";
+}
+
+std::string describe_device(int device) {
+  if (device == GDN_DEVICE_CPU) return text(omp_get_max_threads(), " threads");
+  const Gpu gpu = describe_gpu(device);
+  return text(gpu.name, ", compute capability ", gpu.capability / 10, '.', gpu.capability % 10,
+              ", ", gpu.multiprocessors, " SMs, ", code_for(gpu.capability));
+}
+
 }  // namespace
 
 std::vector<int> usable_devices() {
@@ -32,27 +53,34 @@ std::vector<int> usable_devices() {
   return devices;
 }
 
-std::string describe_device(int device) {
-  if (device == GDN_DEVICE_CPU) return text("cpu, ", omp_get_max_threads(), " threads");
-  const Gpu gpu = describe_gpu(device);
-  return text("cuda:", device, ", ", gpu.name, ", compute capability ", gpu.capability / 10, '.',
-              gpu.capability % 10, ", ", gpu.multiprocessors, " SMs");
+std::string device_name(int device) {
+  return device == GDN_DEVICE_CPU ? "cpu" : text("cuda:", device);
 }
 
-void print_build() {
+bool print_machine() {
   std::printf("gated-delta %s, built with %s and %s\n", gdn_version(), GDN_COMPILER,
               describe_cuda().c_str());
 #ifdef GDN_WITH_CUDA
-  std::printf("GPU architectures: %s; %d GPUs found\n", GDN_ARCHITECTURES, gpu_count());
+  std::printf("GPU architectures: %s\n", GDN_ARCHITECTURES);
 #endif
-  if (const char* forced = std::getenv("GDN_BACKEND")) std::printf("GDN_BACKEND=%s\n", forced);
+  utsname system{};
+  uname(&system);
+  std::string driver;
+  std::ifstream("/sys/module/nvidia/version") >> driver;
+  std::printf("%s %s on %s%s%s\n", system.sysname, system.release, system.machine,
+              driver.empty() ? "" : ", NVIDIA driver ", driver.c_str());
+  for (const char* name : {"GDN_BACKEND", "GDN_CPU_ISA", "CUDA_FORCE_PTX_JIT"}) {
+    if (const char* value = std::getenv(name)) std::printf("%s=%s\n", name, value);
+  }
+  for (int device = GDN_DEVICE_CPU; device < gpu_count(); ++device)
+    std::printf("%s: %s\n", device_name(device).c_str(), describe_device(device).c_str());
+  return true;
 }
 
 bool info() {
-  print_build();
   if (gpu_count() == 0) std::printf("A CUDA call would report: %s\n", why_no_gpu());
   for (int device = GDN_DEVICE_CPU; device < gpu_count(); ++device) {
-    std::printf("%s\n", describe_device(device).c_str());
+    std::printf("\nchunk_gated_delta_rule on %s would take\n", device_name(device).c_str());
     for (const gdn_dtype dtype : {GDN_BFLOAT16, GDN_FLOAT32}) {
       // The shortest prompts may take another back end.
       const ForwardCall call(ForwardCase(dtype, {1, 1024, 1, 2}), {GDN_BACKEND_AUTO, device});
