@@ -1,3 +1,9 @@
+# Makes these CUDA sources fail to build if ptxas spills registers, for any architecture.
+function(gdn_check_spills)
+  set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS
+               -Xptxas=--warn-on-spills,--warning-as-error)
+endfunction()
+
 # Makes a target's CUDA code fail to build if ptxas spills registers, uses local memory, serialises
 # wgmma or ignores setmaxnreg. No test of results would notice the first three.
 function(gdn_check_ptxas target)

@@ -55,12 +55,9 @@ Choice choose_backend(std::span<const Candidate> candidates, gdn_backend request
   if (const Candidate* forced = find(candidates, backend_from_environment())) {
     return force(*forced, "GDN_BACKEND");
   }
-  const Candidate* best = nullptr;
   for (const Candidate& candidate : candidates) {
-    if (candidate.declines == nullptr && (best == nullptr || best->defers != nullptr))
-      best = &candidate;
+    if (candidate.declines == nullptr) return {&candidate, nullptr};
   }
-  if (best != nullptr) return {best, nullptr};
   fail(GDN_UNSUPPORTED, "no back end can run this call: ", slowest.declines);
 }
 
@@ -75,9 +72,7 @@ void explain(const Choice& choice, std::span<const Candidate> candidates, const 
     append({"; forced by ", choice.forced_by});
   } else {
     for (const Candidate& faster : std::span(candidates.data(), choice.chosen)) {
-      const bool declines = faster.declines != nullptr;
-      append({"; ", gdn_backend_name(faster.backend),
-              declines ? " declines: " : " defers: ", declines ? faster.declines : faster.defers});
+      append({"; ", gdn_backend_name(faster.backend), " declines: ", faster.declines});
     }
   }
   text[length] = '\0';

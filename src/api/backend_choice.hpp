@@ -11,7 +11,6 @@ namespace gdn {
 struct Candidate {
   gdn_backend backend;
   const char* declines;  // why it cannot run this call; null if it can
-  const char* defers;    // why a later candidate that can is faster; null if none is
 };
 
 struct Choice {

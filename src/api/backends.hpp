@@ -1,6 +1,5 @@
 // The table of back ends. For each type of problem, a back end that has the operation says why it
-// declines (null if it does not), why it defers to a later row that is faster there (likewise), how
-// much workspace it needs, and runs it.
+// declines (null if it does not), how much workspace it needs, and runs it.
 #pragma once
 
 #include <array>
@@ -70,7 +69,6 @@ struct CpuKernels {
     return site.cpu().description();
   }
   static const char* declines(const auto& p, const Site& site) { return site.cpu().declines(p); }
-  static const char* defers(const auto& /*p*/, const Site& /*site*/) { return nullptr; }
   static size_t workspace_bytes(const auto& p, const Site& site) {
     return site.cpu().workspace_bytes(p);
   }
@@ -92,9 +90,6 @@ struct CpuKernels {
     static const char* declines(const auto& p, const Site& site) {       \
       return cuda::space::declines(p, site.device());                    \
     }                                                                    \
-    static const char* defers(const auto& p, const Site& site) {         \
-      return cuda::space::defers(p, site.device());                      \
-    }                                                                    \
     static size_t workspace_bytes(const auto& p, const Site& /*site*/) { \
       return cuda::space::workspace_bytes(p);                            \
     }                                                                    \
@@ -114,7 +109,6 @@ struct Backend {
   DeviceKind device;
   std::string (*description)(const Problem&, const Site&) = nullptr;
   const char* (*declines)(const Problem&, const Site&) = nullptr;
-  const char* (*defers)(const Problem&, const Site&) = nullptr;
   size_t (*workspace_bytes)(const Problem&, const Site&) = nullptr;
   void (*run)(const Problem&, const Site&, void* workspace) = nullptr;
 };
@@ -127,7 +121,6 @@ constexpr Backend<Problem> backend_row(gdn_backend id, const char* name, DeviceK
             device,
             Kernels::description,
             Kernels::declines,
-            Kernels::defers,
             Kernels::workspace_bytes,
             Kernels::run};
   } else {

@@ -55,9 +55,7 @@ class Selection {
       : call_(call), site_(call.device, context) {
     for (const Backend<Problem>& each : kBackends<Problem>) {
       if (each.run == nullptr || each.device != site_.kind()) continue;
-      const char* declines = each.declines(call.problem, site_);
-      candidates_[count_++] = {each.id, declines,
-                               declines == nullptr ? each.defers(call.problem, site_) : nullptr};
+      candidates_[count_++] = {each.id, each.declines(call.problem, site_)};
     }
     choice_ = choose_backend({candidates_.data(), count_}, context.backend);
     backend_ = find_backend<Problem>(choice_.chosen->backend);

@@ -21,6 +21,13 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 add_library(gdn_cuda STATIC ${portable_sources})
 target_link_libraries(gdn_cuda PRIVATE CUDA::cudart_static)
 
+if(GDN_WERROR)
+  include(${PROJECT_SOURCE_DIR}/cmake/ptxas_check.cmake)
+  set(unspilled_sources ${portable_sources})
+  list(FILTER unspilled_sources EXCLUDE REGEX "^chunk/|\\.cpp$")
+  gdn_check_spills(${unspilled_sources})
+endif()
+
 # Compiled in every build, so that it cannot fall behind backends.hpp unnoticed.
 add_library(gdn_without_hopper OBJECT without_hopper.cpp)
 
@@ -28,7 +35,6 @@ if(90 IN_LIST gdn_capabilities)
   add_library(gdn_hopper OBJECT ${hopper_sources})
   set_target_properties(gdn_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   if(GDN_WERROR)
-    include(${PROJECT_SOURCE_DIR}/cmake/ptxas_check.cmake)
     gdn_check_ptxas(gdn_hopper)
   endif()
   target_sources(gdn_cuda PRIVATE $<TARGET_OBJECTS:gdn_hopper>)

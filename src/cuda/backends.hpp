@@ -1,8 +1,7 @@
 // The CUDA back ends as host code sees them; no CUDA header is needed to include this.
 //
-// For each problem a back end says why it declines (null if it does not), why it defers to the next
-// back end, which is faster there (likewise), how much workspace it needs, and runs it. A problem
-// that reaches run() has at least one output element.
+// For each problem a back end says why it declines (null if it does not), how much workspace it
+// needs, and runs it. A problem that reaches run() has at least one output element.
 #pragma once
 
 #include <cstddef>
@@ -44,22 +43,22 @@ const char* declines(int device);
 inline std::string describe(const auto& /*problem*/, int /*device*/) {
   return "mma.sync kernels for compute capability 8.0 and later";
 }
-inline const char* defers(const auto& /*problem*/, int /*device*/) { return nullptr; }
 // An overload for one type of problem takes the place of this.
 template <class Problem>
 const char* declines(const Problem& /*problem*/, int device) {
   return declines(device);
 }
-inline size_t workspace_bytes(const RuleProblem& /*problem*/) { return 0; }
+std::string describe(const RuleProblem& problem, int device);
+size_t workspace_bytes(const RuleProblem& problem);
 void run(const RuleProblem& problem, const Launch& launch);
+std::string describe(const BackwardProblem& problem, int device);
 size_t workspace_bytes(const BackwardProblem& problem);
 void run(const BackwardProblem& problem, const Launch& launch);
 inline size_t workspace_bytes(const RecurrentProblem& /*problem*/) { return 0; }
 void run(const RecurrentProblem& problem, const Launch& launch);
-const char* declines(const ChannelRuleProblem& problem, int device);
+std::string describe(const ChannelRuleProblem& problem, int device);
 size_t workspace_bytes(const ChannelRuleProblem& problem);
 void run(const ChannelRuleProblem& problem, const Launch& launch);
-const char* declines(const ChannelBackwardProblem& problem, int device);
 size_t workspace_bytes(const ChannelBackwardProblem& problem);
 void run(const ChannelBackwardProblem& problem, const Launch& launch);
 const char* declines(const ChannelRecurrentProblem& problem, int device);
@@ -98,8 +97,6 @@ inline std::string describe(const BackwardProblem& problem, int device) {
   return describe(problem.forward, device);
 }
 const char* declines(const RuleProblem& problem, int device);
-const char* defers(const RuleProblem& problem, int device);
-inline const char* defers(const auto& /*problem*/, int /*device*/) { return nullptr; }
 size_t workspace_bytes(const RuleProblem& problem);
 void run(const RuleProblem& problem, const Launch& launch);
 const char* declines(const BackwardProblem& problem, int device);

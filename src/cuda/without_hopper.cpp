@@ -2,6 +2,7 @@
 // problem, so nothing asks it for a workspace or runs it.
 #include "core/error.hpp"
 #include "cuda/backends.hpp"
+#include "cuda/stages/sm90/stages.hpp"
 
 namespace gdn::cuda {
 namespace {
@@ -14,14 +15,26 @@ constexpr const char* kReason =
 
 }  // namespace
 
+bool hopper::try_stage(const ChunkStateProblem&, const Launch&) { return false; }
+bool hopper::try_stage(const ChunkOutputProblem&, const Launch&) { return false; }
+
 std::string hopper::describe(const RuleProblem&, int) { absent(); }
 const char* hopper::declines(const RuleProblem&, int) { return kReason; }
-const char* hopper::defers(const RuleProblem&, int) { absent(); }
 size_t hopper::workspace_bytes(const RuleProblem&) { absent(); }
 void hopper::run(const RuleProblem&, const Launch&) { absent(); }
+
+std::string hopper::describe(const ChannelRuleProblem&, int) { absent(); }
+const char* hopper::declines(const ChannelRuleProblem&, int) { return kReason; }
+size_t hopper::workspace_bytes(const ChannelRuleProblem&) { absent(); }
+void hopper::run(const ChannelRuleProblem&, const Launch&) { absent(); }
 
 const char* hopper::declines(const BackwardProblem&, int) { return kReason; }
 size_t hopper::workspace_bytes(const BackwardProblem&) { absent(); }
 void hopper::run(const BackwardProblem&, const Launch&) { absent(); }
+
+std::string hopper::describe(const ChannelBackwardProblem&, int) { absent(); }
+const char* hopper::declines(const ChannelBackwardProblem&, int) { return kReason; }
+size_t hopper::workspace_bytes(const ChannelBackwardProblem&) { absent(); }
+void hopper::run(const ChannelBackwardProblem&, const Launch&) { absent(); }
 
 }  // namespace gdn::cuda

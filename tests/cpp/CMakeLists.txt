@@ -49,6 +49,13 @@ if(GDN_BUILD_TOOLS)
     add_test(NAME gdn_${command} COMMAND gdn ${command})
   endforeach()
 
+  # A report goes on after calls that fail, and gives their reason.
+  add_test(NAME gdn_report_of_failures COMMAND gdn report)
+  set_tests_properties(gdn_report_of_failures PROPERTIES
+    ENVIRONMENT "GDN_CPU_ISA=abacus;CUDA_VISIBLE_DEVICES=-1"
+    PASS_REGULAR_EXPRESSION
+      "GDN_CPU_ISA=abacus.*chunk_fwd_o +FAILED.*got \"abacus\".*0 right, 0 wrong, [1-9][0-9]* failed.*FAILED: ")
+
   # gdn info says why it has no GPU.
   add_test(NAME gdn_info_without_a_gpu COMMAND gdn info)
   if(GDN_WITH_CUDA)

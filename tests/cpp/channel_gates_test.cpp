@@ -2,6 +2,7 @@
 // channel.
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "arrays.hpp"
 #include "cases.hpp"
@@ -19,6 +20,8 @@ class ChannelGates : public Conformance {
     return with_channel_gates(ForwardCase(dtype, {1, tokens, 1, 2, 64, 32}), kind);
   }
 
+  static gdn_dtype widest_dtype() { return dtypes().front(); }
+
   void check_both_passes(const ForwardCase& c, const std::string& label = "",
                          double half_tolerance = kHalfTolerance) {
     check(c, label, half_tolerance);
@@ -27,7 +30,7 @@ class ChannelGates : public Conformance {
     check(backward, label);
   }
 };
-GDN_TEST_ON(ChannelGates, GDN_BACKEND_CPU, GDN_BACKEND_PORTABLE);
+GDN_TEST_ON_EVERY_BACKEND(ChannelGates);
 
 // Sets each gate to gate(token, channel, its value), in a case with B = 1.
 template <class Gate>
@@ -48,7 +51,8 @@ Array channel_of(const Array& gates, int64_t channel) {
 TEST_P(ChannelGates, EveryKindOfGate) {
   int turn = 0;
   for (const GateKind kind : kGateKinds) {
-    for (const gdn_dtype dtype : {GDN_FLOAT32, ++turn % 2 == 0 ? GDN_BFLOAT16 : GDN_FLOAT16}) {
+    const gdn_dtype narrow = ++turn % 2 == 0 ? GDN_BFLOAT16 : GDN_FLOAT16;
+    for (const gdn_dtype dtype : {widest_dtype(), narrow}) {
       check_both_passes(with_channel_gates(two_heads(200, dtype), kind));
     }
   }
@@ -82,10 +86,10 @@ TEST_P(ChannelGates, RandomCases) {
 }
 
 TEST_P(ChannelGates, EqualChannelsAreTheScalarRule) {
-  const ForwardCase scalar(GDN_FLOAT32, {1, 100, 1, 2, 64, 32});
+  const ForwardCase scalar(widest_dtype(), {1, 100, 1, 2, 64, 32});
   ForwardCase c = with_channel_gates(scalar);
   for (int64_t at = 0; at < c.g.size(); ++at) c.g.values[at] = scalar.g.values[at / 64];
-  expect(compare_tokens("o", run(c).o, run(scalar).o, {{0, 100}}, kFloat32Tolerance), "");
+  expect(compare_tokens("o", run(c).o, run(scalar).o, {{0, 100}}, c.tolerance()), "");
 }
 
 TEST_P(ChannelGates, StrongDecayOnEveryChannel) {
@@ -147,7 +151,7 @@ TEST_P(ChannelGates, GatesThatChangePaceWithinAChunk) {
 
 TEST_P(ChannelGates, RawGatesFarIntoBothTails) {
   for (const GateKind kind : {GateKind::kSoftplus, GateKind::kBounded}) {
-    ForwardCase c = small(GDN_FLOAT32, 100, kind);
+    ForwardCase c = small(widest_dtype(), 100, kind);
     c.g = Random(2).uniform(c.g.shape, -100, 100);
     c.g(0, 5, 0, 3) = kInfinity;
     c.g(0, 9, 1, 4) = -kInfinity;
@@ -157,7 +161,7 @@ TEST_P(ChannelGates, RawGatesFarIntoBothTails) {
 
 TEST_P(ChannelGates, AnyLowerBound) {
   for (const float bound : {0.0F, -0.01F, -40.0F, -1e4F}) {
-    ForwardCase c = small(GDN_FLOAT32, 100, GateKind::kBounded);
+    ForwardCase c = small(widest_dtype(), 100, GateKind::kBounded);
     c.lower_bound = bound;
     check_both_passes(c, text("bound ", bound));
   }
@@ -281,7 +285,7 @@ class ChannelGatesOnGpu : public ChannelGates {
     call.clear_outputs();
   }
 };
-GDN_TEST_ON(ChannelGatesOnGpu, GDN_BACKEND_PORTABLE);
+GDN_TEST_ON(ChannelGatesOnGpu, GDN_BACKEND_PORTABLE, GDN_BACKEND_HOPPER);
 
 TEST_P(ChannelGatesOnGpu, GraphOfATrainingStepSurvivesGarbageOffsets) {
   const ForwardCase c(GDN_BFLOAT16, packed({100, 200, 300, 900}, {1, 0, 1, 2}));
@@ -310,16 +314,144 @@ TEST_P(ChannelGatesOnGpu, NumbersAtTheEndsOfTheirRange) {
   tiny_values.scale = 1e4;  // so that float16 can hold o
   check(tiny_values, "tiny values");
 
-  ForwardCase masked_key = small(GDN_BFLOAT16, 100);
-  for (int channel = 0; channel < 64; ++channel) masked_key.k(0, 20, 0, channel) *= 1e6;
-  fill_tokens(masked_key.beta, {20, 21}, 0);
-  check_both_passes(masked_key, "a long key with beta = 0");
+  // Those tokens' d_beta set the size of a head's, and a single one may be small by cancellation.
+  ForwardCase masked_keys = small(GDN_BFLOAT16, 100);
+  for (const int token : {20, 21, 37, 50, 63, 64, 80, 90}) {
+    for (int channel = 0; channel < 64; ++channel) masked_keys.k(0, token, 0, channel) *= 1e6;
+    fill_tokens(masked_keys.beta, {token, token + 1}, 0);
+  }
+  check_both_passes(masked_keys, "long keys with beta = 0");
+}
+
+// Hopper splits a decay about a middle token, and about nearer ones as gates grow steeper or rows
+// leave less of the range.
+TEST_P(ChannelGatesOnGpu, EverySteepnessBesideEveryLengthOfQuery) {
+  for (const double gate : {-1.0, -5.0, -9.0, -18.0, -35.0, -70.0}) {
+    for (const double length : {1e-15, 1e-3, 1e3, 1e15}) {
+      ForwardCase c = small(GDN_BFLOAT16, 70);
+      set_gates(c, [=](int64_t, int64_t channel, double g) { return channel % 4 == 0 ? g : gate; });
+      multiply(c.q, length);
+      check(c, text("g=", gate, " q*", length));
+    }
+  }
+}
+
+TEST_P(ChannelGatesOnGpu, NarrowGatesAndSharedKeyHeads) {
+  for (const bool tiled : {false, true}) {
+    ForwardCase c = with_channel_gates(
+        with_every_fused_option(ForwardCase(GDN_BFLOAT16, {2, 300, 2, 6, 72, 104})),
+        tiled ? GateKind::kSoftplus : GateKind::kBounded);
+    c.formats.g.dtype = c.formats.beta.dtype = GDN_BFLOAT16;
+    c.tiled_heads = tiled;
+    check_both_passes(c);
+  }
+}
+
+// On Hopper these are relays of one, of two side by side and of several in turn, with whole chains
+// after them, and last more whole chains than blocks. Without a workspace, all chains are whole.
+TEST_P(ChannelGatesOnGpu, BitsIgnoreTheSchedule) {
+  for (const ForwardSizes& sizes :
+       {ForwardSizes{1, 1500, 1, 2, 128, 192}, ForwardSizes{2, 700, 1, 24, 16, 72},
+        packed({40, 1900, 0, 700, 1, 1800, 650, 600, 300}, {1, 0, 1, 2, 32, 128}),
+        packed(Shape(70, 37), {1, 0, 1, 5, 16, 16})}) {
+    ForwardCase c = with_channel_gates(ForwardCase(GDN_BFLOAT16, sizes), GateKind::kBounded);
+    c.batch_invariant = true;
+    const ForwardOutputs planned = check(c).value();
+    ForwardCall whole(c, target());
+    ASSERT_EQ(whole.try_run(), GDN_OK);
+    expect(same_bits("o", whole.outputs().o, planned.o), c.summary());
+    expect(same_bits("S", whole.outputs().final_state, planned.final_state), c.summary());
+    check(BackwardCase(c));
+  }
+}
+
+TEST_P(ChannelGatesOnGpu, PoolsWithCheckpoints) {
+  for (int turn = 0; turn < 6; ++turn) {
+    const Shape lengths = {turn % 2 == 0 ? 257 : 1281, 63, 192, 0, 127};
+    const ForwardCase plain(GDN_BFLOAT16, packed(lengths, {1, 0, 1, 2}));
+    ServingCase c(Operator::kChunked, with_channel_gates(plain));
+    c.use_pool(20, {0, turn == 1 ? -1.0 : 1.0, 2, 3, 4});
+    c.slots.checkpoints = Array({5, 3});
+    std::iota(c.slots.checkpoints.values.begin(), c.slots.checkpoints.values.end(), 5);
+    c.slots.checkpoints(2, 1) = -1;
+    c.slots.interval = 64L * (1 + turn % 3);
+    c.formats.initial_state.dtype = kFloatTypes[turn / 2];
+    c.state_v_first = turn % 3 == 0;
+    check(c);
+  }
+}
+
+// Each call wants the whole GPU, so a relay's blocks are not all resident.
+TEST_P(ChannelGatesOnGpu, LargeRelaysFinishBesideEachOther) {
+  const auto sequence = [](int tokens, int heads) {
+    return with_channel_gates(ForwardCase(GDN_BFLOAT16, {1, tokens, 1, heads, 16, 128}));
+  };
+  ForwardCall call(sequence(1000, 20), target()), neighbour(sequence(8000, 3), target());
+  for (int repeat = 0; repeat < 100; ++repeat) {
+    call.run();
+    neighbour.run();
+  }
+  expect(call.verify(), "first stream");
+  expect(neighbour.verify(), "second stream");
 }
 
 TEST_P(ChannelGatesOnGpu, LargeHeadInFloat32) {
   ForwardCase c(GDN_FLOAT32, {1, 150, 1, 2, 200, 40});
   c.use_qk_l2norm = true;
   check_both_passes(with_channel_gates(c));
+}
+
+// The portable back end cuts these, and folds summaries of several strips of keys.
+TEST_P(ChannelGatesOnGpu, LongSequences) {
+  for (const auto& [dtype, sizes] :
+       {std::pair<gdn_dtype, ForwardSizes>{GDN_BFLOAT16, {1, 3000, 1, 1}},
+        {GDN_FLOAT16, packed({70, 2500, 0, 900}, {1, 0, 1, 2, 40, 24})},
+        {dtypes().front(), ForwardSizes{1, 2100, 1, 1, 120, 8}},
+        {GDN_BFLOAT16, ForwardSizes{1, 2100, 1, 1, 200, 8}}}) {
+    ForwardCase c = with_channel_gates(ForwardCase(dtype, sizes));
+    set_gates(c, [](int64_t, int64_t channel, double g) { return channel % 2 == 0 ? g / 100 : g; });
+    multiply(c.beta, 0.05);
+    check_both_passes(c);
+  }
+}
+
+// Each thread block takes dozens of segments, whose chunks number one to four in no order.
+TEST_P(ChannelGatesOnGpu, GradientsOfManySegmentsOfEveryLength) {
+  Random random(3);
+  Shape lengths(80);
+  for (int64_t& length : lengths) length = random.between(0, 150);
+  ForwardCase c(GDN_BFLOAT16, packed(lengths, {1, 0, 32, 64, 16, 16}));
+  c.use_qk_l2norm = true;
+  check(BackwardCase(with_channel_gates(c, GateKind::kBounded)));
+}
+
+// The layouts decide which of three kernels forms the gradients.
+TEST_P(ChannelGatesOnGpu, GradientsOfViews) {
+  for (const Layout layout : kViews) {
+    BackwardCase c(small(GDN_BFLOAT16, 150));
+    c.formats.v.layout = c.gradient_formats.d_o.layout = layout;
+    check(c, "values");
+    c.formats.q.layout = c.formats.k.layout = c.formats.g.layout = layout;
+    c.gradient_formats.d_q = c.gradient_formats.d_k = c.gradient_formats.d_gates = layout;
+    check(c, "keys and gates");
+  }
+}
+
+TEST_P(ChannelGatesOnGpu, GradientsWithoutOptionalTensors) {
+  BackwardCase c(small(GDN_FLOAT16, 150, GateKind::kSoftplus));
+  c.formats.g.dtype = GDN_FLOAT16;
+  c.d_o = {};
+  check(c, "no d_o");
+  c = BackwardCase(small(GDN_FLOAT16, 150, GateKind::kBounded));
+  c.wants_d_g = false;
+  check(c, "no d_g");
+}
+
+TEST_P(ChannelGatesOnGpu, GradientsOfManyValueHeadsForOneKeyHead) {
+  for (const int heads : {16, 17}) {
+    const ForwardCase c(GDN_BFLOAT16, {1, 150, 1, heads, 16, 16});
+    check(BackwardCase(with_channel_gates(c)));
+  }
 }
 
 }  // namespace

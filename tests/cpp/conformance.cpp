@@ -13,9 +13,9 @@ constexpr int kPrintedFailures = 2;
 bool hopper_must_take_qkv(const ForwardCase& given) {
   const auto& formats = given.formats;
   const int64_t key_dim = given.k.shape[3];
-  return !given.has_channel_gates() && formats.q.dtype != GDN_FLOAT32 &&
-         formats.k.dtype == formats.q.dtype && formats.v.dtype == formats.q.dtype &&
-         key_dim <= 128 && key_dim % 4 == 0 && given.v.shape[3] % 8 == 0;
+  return formats.q.dtype != GDN_FLOAT32 && formats.k.dtype == formats.q.dtype &&
+         formats.v.dtype == formats.q.dtype && key_dim <= 128 && key_dim % 4 == 0 &&
+         given.v.shape[3] % 8 == 0;
 }
 
 // Whether rows are contiguous, aligned to 16 bytes and made of whole 16-byte pieces, and no stride
@@ -31,7 +31,16 @@ bool has_whole_rows(const gdn_tensor* tensor) {
          reinterpret_cast<uintptr_t>(tensor->data) % 16 == 0;
 }
 
+// With channel gates, the forward pass needs whole rows in every tensor of tokens.
+bool hopper_must_take_channels(const ForwardCase& c, const gdn_chunk_gated_delta_rule_args& args) {
+  const auto is_bfloat16 = [](const gdn_tensor* tensor) { return tensor->dtype == GDN_BFLOAT16; };
+  return std::ranges::all_of(std::array{args.q, args.k, args.v}, is_bfloat16) &&
+         args.g->dtype != GDN_FLOAT16 && c.k.shape[3] <= 128 &&
+         std::ranges::all_of(std::array{args.q, args.k, args.v, args.g, args.o}, has_whole_rows);
+}
+
 bool hopper_must_accept(const ForwardCall& call) {
+  if (call.inputs.has_channel_gates()) return hopper_must_take_channels(call.inputs, call.args);
   const auto& formats = call.inputs.formats;
   return hopper_must_take_qkv(call.inputs) && formats.o == Layout::kDense &&
          formats.final_state == Layout::kDense;
@@ -40,6 +49,7 @@ bool hopper_must_accept(const ForwardCall& call) {
 bool hopper_must_accept(const BackwardCall& call) {
   const auto& args = call.args;
   const ForwardCase& c = call.forward.inputs;
+  if (c.has_channel_gates()) return hopper_must_take_qkv(c);
   const int64_t units_of_a_key_head = c.v.shape[2] / c.q.shape[2] * ((c.v.shape[3] + 127) / 128);
   return hopper_must_take_qkv(c) && units_of_a_key_head <= 16 &&
          (args.d_o == nullptr || args.d_o->dtype == args.forward->q->dtype) &&
@@ -48,6 +58,9 @@ bool hopper_must_accept(const BackwardCall& call) {
 }
 
 bool hopper_must_accept(const ServingCall& call) {
+  if (call.inputs.has_channel_gates())
+    return call.inputs.op == Operator::kRecurrent ||
+           hopper_must_take_channels(call.inputs, call.chunked);
   return hopper_must_take_qkv(call.inputs) && call.inputs.formats.o == Layout::kDense &&
          has_whole_rows(call.chunked.final_state);
 }

@@ -45,15 +45,6 @@ TEST(CostModel, TheNumberOfMultiprocessorsCounts) {
   EXPECT_EQ(choose_for(1, 2048, shape_of(32, 32)).method, Method::kWhole);
 }
 
-TEST(CostModel, ThePortableKernelWinsOnlyOnTheShortestPrompts) {
-  const auto portable_wins = [](int tokens) {
-    return time_in_waves(64, ceil_div(tokens, kChunk), 132, cuda::hopper::kPortableCosts) <
-           choose_for(1, tokens, shape_of(32)).time;
-  };
-  EXPECT_TRUE(portable_wins(128));
-  EXPECT_FALSE(portable_wins(512));
-}
-
 TEST(CostModel, OnlyBatchesOfManyShortSequencesAreDivided) {
   Shape shape = shape_of(32);
   EXPECT_TRUE(is_worth_dividing(9, 33, shape));

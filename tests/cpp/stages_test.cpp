@@ -53,6 +53,17 @@ TEST_P(Stages, ManyChunksWithoutDecay) {
   check_stages(StageCase(GDN_FLOAT32, {2, 1024, 3, 100, 100}));
 }
 
+// With few heads a GPU gives chunk_fwd_h narrower slices, and each block of chunk_fwd_o one task.
+TEST_P(Stages, FewAndManyHeads) {
+  for (const int heads : {1, 30}) {
+    for (const int key_dim : {36, 108}) {
+      const StageCase c(GDN_FLOAT32, {1, 390, heads, key_dim, 44});
+      check(Stage::kFwdH, c);
+      check(Stage::kFwdO, c);
+    }
+  }
+}
+
 TEST_P(Stages, RaggedLengths) {
   for (const gdn_dtype dtype : kFloatTypes) {
     for (const int tokens : {1, 15, 63, 65, 130}) {

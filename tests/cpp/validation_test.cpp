@@ -377,9 +377,8 @@ TEST_P(Validation, Context) {
   expect_refused([](ForwardCall& c) { c.context.struct_size = 0; }, "context: got struct_size = 0");
 }
 
-// The portable back end needs no workspace.
 class Workspace : public Validation {};
-GDN_TEST_ON(Workspace, GDN_BACKEND_CPU, GDN_BACKEND_HOPPER);
+GDN_TEST_ON_EVERY_BACKEND(Workspace);
 
 TEST_P(Workspace, ShortIsRefusedAndNullIsExceptOnAGpu) {
   ForwardCall call(ForwardCase(GDN_BFLOAT16, {1, 2048, 1, 2}), target());

@@ -49,6 +49,10 @@ BackwardCall::BackwardCall(BackwardCase given, Target where)
     args.d_initial_state = state_output("d_initial_state", c.state_shape(),
                                         {c.formats.initial_state.dtype, f.d_initial_state});
   }
+  // A back end may take a backward pass, and leave its forward pass to another.
+  gdn_plan plan{};
+  plan.struct_size = sizeof plan;
+  if (forward.try_plan(plan) == GDN_UNSUPPORTED) forward.context.backend = GDN_BACKEND_AUTO;
 }
 
 void BackwardCall::use_saved() {

@@ -17,6 +17,7 @@ import cpu_step
 import decode
 import decode_step
 import engine_kernels
+import multiprocessors
 import options
 import prefill
 import report
@@ -32,6 +33,7 @@ SMALL = batches.Batch(2, 4, [130, 5], 32, 48)
 def stopped_clock(monkeypatch):
     """Every call takes 4 microseconds, and a copy takes one for each byte."""
     monkeypatch.setattr(clock, "device_time", lambda call, repeats=1: (call(), 4.0)[1])
+    monkeypatch.setattr(clock, "eager_device_time", clock.device_time)
     monkeypatch.setattr(clock, "host_time", clock.device_time)
     monkeypatch.setattr(clock, "wall_time", clock.device_time)
     monkeypatch.setattr(clock, "peak_mib", lambda call: (call(), 7.0)[1])
@@ -87,10 +89,18 @@ def test_checkpoint_variant_fills_every_slot():
     assert pool.flatten(1).any(1).tolist() == [True] * 6
 
 
-def test_channel_gates_row():
-    row = channel_gates.compare(SMALL, "cpu", "cpu")
-    assert row.notes == {"Prefill": "1.00x", "Forward and backward": "1.00x"}
-    assert 0 < row.errors["Prefill"] < tolerance(torch.bfloat16)
+def test_channel_gates_rows():
+    batch = SMALL._replace(lowest_bias=batches.SLOW_CHANNELS)
+    row = channel_gates.beside_scalar_gates(batch, ["gated_delta"], "cpu", "cpu")
+    assert row.microseconds == {"gated_delta": 4.0, channel_gates.SCALAR: 4.0}
+    for each in (row, training.compare(batch, ["gated_delta"], "cpu")):
+        assert 0 < each.errors["gated_delta"] < tolerance(torch.bfloat16)
+
+
+def test_multiprocessors_row():
+    row = multiprocessors.compare(SMALL, "cpu", "cpu")
+    assert len(row.microseconds) == 4
+    assert 0 < max(row.errors.values()) < tolerance(torch.bfloat16)
 
 
 def test_training_row():

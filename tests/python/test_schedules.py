@@ -1,12 +1,10 @@
-"""Hopper's three schedules: which one runs, that a relay keeps the bits, and that a cut changes
-only the rounding. Long sequences are judged against the chunked reference, in float64."""
+"""Hopper's three schedules: which one runs, and that a relay keeps the bits."""
 
 import itertools
 
 import pytest
 import torch
 
-from gated_delta import chunk_gated_delta_rule, plan, reference
 from gradients import gradients
 from oracle import (
     assert_close,
@@ -17,6 +15,7 @@ from oracle import (
     run,
     with_raw_gates,
 )
+from schedules import assert_right_everywhere, run_as
 
 pytestmark = pytest.mark.gpu
 
@@ -25,24 +24,6 @@ pytestmark = pytest.mark.gpu
 def _needs_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the hopper back end needs compute capability 9.0")
-
-
-def run_as(method, **x):
-    assert method in plan(chunk_gated_delta_rule, **x, output_final_state=True).reason
-    return run(**x)
-
-
-def expected(x):
-    group = x["v"].shape[2] // x["q"].shape[2]
-    q, k = (x[name].repeat_interleave(group, 2) for name in "qk")
-    return reference.fused_forward(q, k, x["v"], x["g"], x["beta"], None, x["initial_state"])
-
-
-def assert_right_everywhere(results, x):
-    """For each head and value column: every 256 tokens of o, and the final state."""
-    (o, state), (expected_o, expected_state) = results, expected(x)
-    assert_close(o.unflatten(1, (-1, 256)), expected_o.unflatten(1, (-1, 256)), 0.012, over=2)
-    assert_close(state, expected_state, 0.012, over=2)
 
 
 @pytest.mark.parametrize(
@@ -92,14 +73,6 @@ def test_a_relay_finishes_with_the_same_bits_beside_a_busy_stream():
     torch.cuda.synchronize()
     for each in results:
         assert_same_bits(each, alone)
-
-
-def test_the_shortest_prompts_go_to_the_portable_back_end_unless_bits_must_not_change():
-    x = make_inputs("cuda", T=100, H=16, HV=32)
-    answer = plan(chunk_gated_delta_rule, **x)
-    assert (answer.backend, "hopper defers" in answer.reason) == ("portable", True)
-    assert plan(chunk_gated_delta_rule, **x, batch_invariant=True).backend == "hopper"
-    assert plan(chunk_gated_delta_rule, **x, backend="hopper").backend == "hopper"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -176,74 +149,6 @@ def test_one_graph_follows_the_lengths_from_schedule_to_schedule():
         assert_close(results[1], state, 0.012, over=(2, 3))
 
 
-def long_inputs(dtype=torch.bfloat16, T=16384):
-    return make_inputs("cuda", dtype, T=T, H=1, HV=4)
-
-
-def loud_history():
-    x = long_inputs()
-    x["v"].unflatten(1, (-1, 1024))[:, :, :64] *= 1e8
-    return x | {"g": torch.full_like(x["g"], -0.036), "beta": 0.1 * x["beta"]}
-
-
-def test_a_cut_keeps_history_that_is_small_only_beside_its_past():
-    x = loud_history()
-    assert_right_everywhere(run_as("cuts", **x), x)
-
-
-def test_a_repair_starts_from_the_state_that_was_updated_in_place():
-    x = loud_history()
-    x["g"][:, :, 0] = 0
-    x["initial_state"] *= 1e12
-    pool = x["initial_state"].clone()
-    slots = torch.zeros(1, dtype=torch.int32, device="cuda")
-    results = run_as("cuts", **x | {"initial_state": pool}, read_slots=slots, write_slots=slots)
-    assert_right_everywhere(results, x)
-
-
-def test_the_reverse_pass_keeps_such_history_too():
-    x = long_inputs() | {"initial_state": None}
-    x |= {"g": torch.full_like(x["g"], -0.036), "beta": 0.1 * x["beta"]}
-    d_o = loud_history()["v"].flip(1)
-
-    def d_v(**options):
-        v = x["v"].clone().requires_grad_()
-        return torch.autograd.grad(run(**x | {"v": v}, **options)[0], v, d_o)[0]
-
-    cut, uncut = (each.unflatten(1, (-1, 256)) for each in (d_v(), d_v(batch_invariant=True)))
-    assert_close(cut, uncut, 0.012, over=(2, 4))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_cut_keeps_a_nan(dtype):
-    x = long_inputs(dtype)
-    x["v"][0, 5, 1, 7] = torch.nan
-    o, state = run_as("cuts", **x)
-    assert o[0, 64:, 1, 7].isnan().all()
-    assert state.isnan().sum() == state[0, 1, :, 7].isnan().sum() == 128
-
-
-@pytest.mark.parametrize("kept_keys", [0, 5])
-def test_a_fold_forgets_what_was_erased(kept_keys):
-    x = long_inputs()
-    x["k"][..., :kept_keys] = 0
-    x["q"][..., :kept_keys] = 0
-    x |= {"g": 0 * x["g"], "beta": 0.9 + 0.1 * x["beta"], "initial_state": 1e5 * x["initial_state"]}
-    (o, state), (expected_o, expected_state) = run_as("cuts", **x), expected(x)
-    # Erasing takes 3,000 tokens. Until then o is what is left of a far larger state, rounding and
-    # all, with or without cuts.
-    o, expected_o = (each[:, 3072:].unflatten(1, (-1, 256)) for each in (o, expected_o))
-    assert_close(o, expected_o, 0.012, over=2)
-    assert_close(state, expected_state, 0.012, over=2)
-
-
-def test_value_columns_stay_apart_at_a_cut():
-    x = long_inputs()
-    x["v"][..., 3] *= 1e9
-    x["g"] *= 0.01
-    assert_right_everywhere(run_as("cuts", **x), x)
-
-
 @pytest.mark.parametrize(
     "lengths",
     [[900, 410, 150, 70, 51, 30, 13, 6, 5, 2, 1, 1], [1] * 20 + [700] + [3, 0] * 8, [64] * 600],
@@ -255,3 +160,15 @@ def test_schedules_chosen_on_the_device(lengths, heads):
     (o, state), (portable_o, portable_state) = run(**x), run(**x, backend="portable")
     assert_close(o, portable_o, 0.03, over=(2, 3))
     assert_close(state, portable_state, 0.012, over=(2, 3))
+
+
+def test_long_keys_that_the_plan_did_not_sample_are_repaired():
+    x = make_inputs("cuda", torch.bfloat16, T=8192, H=1, HV=4)
+    x["g"].fill_(-0.121)  # which two such keys in a chunk just undo
+    x["k"][..., 0] = 0
+    for token in (40, 56):
+        x["k"][:, token::64] = 0
+        x["k"][:, token::64, :, 0] = 7
+        x["beta"][:, token::64] = 1
+    for cut, uncut in zip(run_as("cuts", **x), run(**x, batch_invariant=True), strict=True):
+        assert_same_bits(cut, uncut)

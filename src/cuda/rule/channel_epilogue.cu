@@ -24,6 +24,7 @@ __device__ void sum_channel_terms(const Params& params, int head) {
   auto& of_warps = shared_storage<WarpSums>();
   const int warp = warp_id();
   float of_a_log = 0;
+#pragma unroll 1
   for (int first = 0; first < p.key_dim; first += kWarpSize) {
     const int channel = first + lane_id();
     const int segments = channel < p.key_dim ? segment_capacity(p) : 0;
@@ -34,6 +35,7 @@ __device__ void sum_channel_terms(const Params& params, int head) {
     of_warps[warp][lane_id()] = sum;
     __syncthreads();
     if (warp > 0) continue;
+#pragma unroll 4
     for (int other = 1; other < kWarps; ++other) sum += of_warps[other][lane_id()];
     of_a_log += warp_sum(sum.a_log);
     if (d_dt_bias.present() && channel < p.key_dim) {

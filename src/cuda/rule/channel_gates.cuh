@@ -16,7 +16,9 @@ struct GateSlopes {
 class ChannelActivation {
  public:
   __device__ __forceinline__ ChannelActivation(const ChannelGates& gates, int head)
-      : gates_(gates), head_(head), rate_(fast_exp2(kLog2E * parameter_of(gates.a_log, head))) {}
+      : ChannelActivation(gates, head, parameter_of(gates.a_log, head)) {}
+  __device__ __forceinline__ ChannelActivation(const ChannelGates& gates, int head, float a_log)
+      : gates_(gates), head_(head), rate_(fast_exp2(kLog2E * a_log)) {}
 
   // If not, the call's gates are logs of decays already.
   __device__ __forceinline__ bool applies() const { return gates_.a_log.present(); }

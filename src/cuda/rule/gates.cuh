@@ -40,29 +40,6 @@ class GateReader {
             load_bits_if(beta_at(p, token), p.beta.dtype, real), real};
   }
 
-  // load() in two steps, through shared memory, so that neither a register nor a line of L1 waits
-  // for it. Each element comes in the aligned 16 bytes around it.
-  __device__ __forceinline__ void fetch(const RuleProblem& p, int token, uint4& g,
-                                        uint4& beta) const {
-    const auto copy = [](uint4& piece, const char* element, DType dtype) {
-      const int before = reinterpret_cast<uintptr_t>(element) % sizeof(piece);
-      copy_async(shared_address(&piece), element - before, before + size_of(dtype));
-    };
-    if (token < 0 || token >= length_) return;
-    if (p.g.present()) copy(g, g_at(p, token), p.g.dtype);
-    copy(beta, beta_at(p, token), p.beta.dtype);
-  }
-
-  __device__ __forceinline__ RawGates fetched(const RuleProblem& p, int token, const uint4& g,
-                                              const uint4& beta) const {
-    const auto bits = [](const uint4& piece, const char* element) {
-      const uint32_t before = reinterpret_cast<uintptr_t>(element) % sizeof(piece);
-      return reinterpret_cast<const uint32_t*>(&piece)[before / 4] >> before % 4 * 8;
-    };
-    return {p.g.present() ? bits(g, g_at(p, token)) : 0, bits(beta, beta_at(p, token)),
-            token < length_};
-  }
-
   __device__ __forceinline__ float log2_decay(const RuleProblem& p, const RawGates& raw) const {
     float g = widen(raw.g, p.g.dtype);
     if (p.a_log.present()) {

@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/backends.hpp"
+#include "cuda/runtime/context.hpp"
 #include "cuda/runtime/launch.hpp"
 
 namespace gdn::cuda {
@@ -68,7 +69,7 @@ int current_device() {
 void* driver_function(const char* name) {
   void* function = nullptr;
 #if CUDART_VERSION >= 13000  // which deprecates the call that every 12.x has
-  const auto status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  const auto status = cudaGetDriverEntryPointByVersion(name, &function, 12040, cudaEnableDefault);
 #else
   const auto status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
 #endif
@@ -88,6 +89,26 @@ int compute_capability(int device) {
 }
 
 int multiprocessors(int device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
+
+int multiprocessors_of_context(int device) {
+  thread_local uint64_t known_in = 0;
+  thread_local int count = 0;
+  if (known_in == current_context_id()) return count;
+  count = multiprocessors(device);
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver >= 12040) {  // older ones have no green contexts
+    const auto resource_of =
+        reinterpret_cast<PFN_cuCtxGetDevResource_v12040>(driver_function("cuCtxGetDevResource"));
+    CUcontext context = nullptr;
+    contexts().current(&context);
+    CUdevResource resource{};
+    if (resource_of(context, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
+      count = static_cast<int>(resource.sm.smCount);
+  }
+  known_in = current_context_id();
+  return count;
+}
 
 size_t shared_memory_limit(int device) {
   return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);

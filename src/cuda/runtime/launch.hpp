@@ -18,7 +18,7 @@ int current_device();
 // Different for every context of the process, even one that has been destroyed.
 uint64_t current_context_id();
 
-// A function of the driver, in its form of CUDA 12.0.
+// A function of the driver, in its form of CUDA 12.4.
 void* driver_function(const char* name);
 
 // 10 x major + minor.

@@ -115,19 +115,6 @@ inline bool is_worth_dividing(int sequences, int chunks, const Shape& shape) {
          (shape.may_relay || sequences * shape.tracks >= kManyRounds * shape.teams());
 }
 
-// A back end whose blocks each run one chain, with no choice of schedule.
-struct WaveCosts {
-  float start;
-  float chain;  // moving its state in and out
-  float chunk;
-};
-
-// Of `chains` such blocks, of which the GPU holds `blocks` at once.
-inline float time_in_waves(int64_t chains, int chunks, int blocks, const WaveCosts& costs) {
-  return costs.start + static_cast<float>(ceil_div(chains, blocks)) *
-                           (costs.chain + static_cast<float>(chunks) * costs.chunk);
-}
-
 inline std::string describe(const Schedule& schedule) {
   const std::string blocks = " on " + std::to_string(schedule.units * schedule.sides) + " blocks";
   if (schedule.method == Method::kWhole) return "whole sequences" + blocks;

@@ -14,6 +14,7 @@
 // Where shared memory allows, two more warps feed w and k through it. The feeder of w waits at
 // state_ready with the value warps, and the feeder of k at values_ready with the state warps.
 #include "cuda/stages/chunk_fwd_h_loader.cuh"
+#include "cuda/stages/sm90/stages.hpp"
 
 namespace gdn::cuda::portable {
 namespace {
@@ -31,12 +32,14 @@ struct Shared {
   static constexpr bool kFed = kWithFeeders;
   static constexpr int kArrivals = 2 * kGroupThreads + (kFed ? kWarpSize : 0);
   static constexpr int kThreads = kArrivals + (kFed ? kWarpSize : 0);
-  // Whether one chunk's operands can wait in registers while the next one's are loading.
-  static constexpr bool kLoadsAhead = kKeyDim <= (std::is_same_v<Element, AnyLayout> ? 64 : 128);
+  static constexpr bool kLoadsAhead = portable::kLoadsAhead<Element, kKeyDim>;
 
   template <Parts kParts>
-  using Stream =
-      std::conditional_t<kFed, FedStream<kKeyDim, kParts>, DirectStream<Element, kKeyDim, kParts>>;
+  using Unfed =
+      std::conditional_t<std::is_same_v<Element, AnyLayout> && !kLoadsAhead,
+                         GatheredStream<kKeyDim, kParts>, DirectStream<Element, kKeyDim, kParts>>;
+  template <Parts kParts>
+  using Stream = std::conditional_t<kFed, FedStream<kKeyDim, kParts>, Unfed<kParts>>;
   using Weights = Stream<Parts::kRows>;
   using Keys = Stream<Parts::kColumns>;
 
@@ -49,39 +52,17 @@ struct Shared {
   float decays[2][kChunk];                  // -exp(c_last - c), for even and odd chunks
 };
 
-// One head's value columns [column, column + 16).
-struct Slice {
-  int index;
-  int column;
-  int head;
-  int batch;
+// The first chunk's w is skipped, since h is zero there. So is the last chunk's k, since the state
+// after the last chunk is not an output.
+template <class Element>
+__device__ __forceinline__ GlobalMatrix<Element> weights_of(const Params& p, const Slice& slice) {
+  return slice.of<Element>(p, p.w, p.shape.key_dim).from(kChunk);
+}
 
-  __device__ __forceinline__ explicit Slice(const Params& p) {
-    const Divisor::Result by_tile = p.tiles.divide(blockIdx.x);
-    const Divisor::Result by_head = p.heads.divide(by_tile.quotient);
-    index = by_tile.remainder;
-    column = index * kFragSide;
-    head = by_head.remainder;
-    batch = by_head.quotient;
-  }
-
-  template <class Element>
-  __device__ __forceinline__ GlobalMatrix<Element> of(const Params& p, const View<4>& view,
-                                                      int columns) const {
-    return {view, view.offset(batch, 0, head), p.shape.tokens, columns};
-  }
-
-  // The first chunk's w is skipped, since h is zero there. So is the last chunk's k, since the
-  // state after the last chunk is not an output.
-  template <class Element>
-  __device__ __forceinline__ GlobalMatrix<Element> weights(const Params& p) const {
-    return of<Element>(p, p.w, p.shape.key_dim).from(kChunk);
-  }
-  template <class Element>
-  __device__ __forceinline__ GlobalMatrix<Element> keys(const Params& p) const {
-    return of<Element>(p, p.k, p.shape.key_dim).first_rows((p.chunks.value() - 1) * kChunk);
-  }
-};
+template <class Element>
+__device__ __forceinline__ GlobalMatrix<Element> keys_of(const Params& p, const Slice& slice) {
+  return slice.of<Element>(p, p.k, p.shape.key_dim).first_rows((p.chunks.value() - 1) * kChunk);
+}
 
 // A Bf16x2 product's three parts summed apart, so that no mma waits for another.
 struct PartialSums {
@@ -109,7 +90,7 @@ __device__ __forceinline__ void value_warp(const Params& p, const Slice& slice, 
   // Each of these moves on by a chunk when it is used. Rows past the end may hold stale values, but
   // nothing that they reach is stored.
   auto u = at_lane(slice.of<Element>(p, p.u, p.shape.value_dim).from(row, slice.column));
-  typename Shared::Weights w(slice.weights<Element>(p), shared.w, warp);
+  typename Shared::Weights w(weights_of<Element>(p, slice), shared.w, warp);
   auto v_new = at_lane(slice.of<Element>(p, p.v_new, p.shape.value_dim).from(row, slice.column));
 
   FragsInFlight<Element, 1, 1> next_u;
@@ -232,7 +213,7 @@ __device__ __forceinline__ void state_warp(const Params& p, const Slice& slice, 
   store_state();
   if (chunks == 1) return;
 
-  typename Shared::Keys k(slice.keys<Element>(p), shared.k, warp);
+  typename Shared::Keys k(keys_of<Element>(p, slice), shared.k, warp);
   k.next();
   Lookahead<Element, !Shared::kFed> lookahead(p, slice);
   float decay = lookahead.next_chunk(shared.decays[0]);
@@ -274,7 +255,7 @@ template <class Shared>
 __global__ void __launch_bounds__(Shared::kThreads, 1)
     chunk_state_kernel(const __grid_constant__ Params p) {
   auto& shared = shared_storage<Shared>();
-  const Slice slice(p);
+  const Slice slice(p, kFragSide);
   const int warp = warp_id();
   if (p.chunks.value() > 1) {
     if (threadIdx.x == 0) {
@@ -289,10 +270,10 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
     state_warp(p, slice, shared, warp - kChunkFrags);
   } else if constexpr (Shared::kFed) {
     if (warp == 2 * kChunkFrags) {
-      Shared::Weights::feed(slice.weights<float>(p), shared.w, p.chunks.value(),
+      Shared::Weights::feed(weights_of<float>(p, slice), shared.w, p.chunks.value(),
                             [&](int) { shared.state_ready.arrive_and_wait(); });
     } else {
-      Shared::Keys::feed(slice.keys<float>(p), shared.k, p.chunks.value(), [&](int i) {
+      Shared::Keys::feed(keys_of<float>(p, slice), shared.k, p.chunks.value(), [&](int i) {
         if (i == 0) return barrier_sync(kFirstKeys, kGroupThreads + kWarpSize);
         shared.values_ready.arrive_and_wait();
       });
@@ -319,6 +300,7 @@ void start_padded(const ChunkStateProblem& p, const Launch& launch) {
 }  // namespace
 
 void run(const ChunkStateProblem& p, const Launch& launch) {
+  if (hopper::try_stage(p, launch)) return;
   const DType dtype = p.k.dtype;
   const int keys = p.shape.key_dim;
   const int values = p.shape.value_dim;

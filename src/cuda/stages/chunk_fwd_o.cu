@@ -7,6 +7,7 @@
 //   score warps    put Q and K in shared memory, and form 16 rows of the scores each
 //   output warps   take 16 columns of h, then of v_new, straight into registers, and form o
 #include "cuda/stages/kernel.cuh"
+#include "cuda/stages/sm90/stages.hpp"
 
 namespace gdn::cuda::portable {
 namespace {
@@ -90,9 +91,9 @@ __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const C
       operands[j] = to_right(to_left<Bf16x2>(strip.frag(source, j, 0)));
   };
 
-  load_strip(h);
   Frag16 sums[kChunkFrags] = {};
   for (int slab = 0; slab < key_dim; slab += kSlab) {
+    load_strip(h.from(slab));
     const auto next = slab + kSlab < key_dim ? h.from(slab + kSlab) : v_new;
     next.prefetch(lane_id(), 0);
     next.prefetch(kWarpSize + lane_id(), 0);
@@ -101,8 +102,8 @@ __device__ __forceinline__ void output_warp(const ChunkOutputProblem& p, const C
     meet();
 #pragma unroll
     for (int j = 0; j < kChunkFrags; ++j) add_column_times(sums, shared.q, j, operands[j]);
-    load_strip(next);
   }
+  load_strip(v_new);
 
 #pragma unroll
   for (int i = 0; i < kChunkFrags; ++i)
@@ -133,6 +134,7 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Element, AnyLayout> ?
 }  // namespace
 
 void run(const ChunkOutputProblem& p, const Launch& launch) {
+  if (hopper::try_stage(p, launch)) return;
   const DType dtype = p.k.dtype;
   const int keys = p.shape.key_dim;
   const int values = p.shape.value_dim;

@@ -8,7 +8,7 @@
 //   chunk_fwd_o.cu       o = scale (exp(c) Q h + (Q K^T * G) v_new)
 //
 // h is the state S before a chunk, and v_new is beta E. Every product has Bf16x2 operands. Each
-// file gives its own barriers and warp roles.
+// file gives its own barriers and warp roles. sm90/ has the last two again, for float32 on Hopper.
 //
 // Some fragments go between device memory and registers directly. So that a lane's elements are
 // neighbours in memory, these hold a matrix's columns *interleaved*: place p of 16 is column
@@ -73,6 +73,29 @@ struct Chunk {
   }
 };
 
+// The value columns of one head that a thread block of chunk_fwd_h takes through all the chunks.
+struct Slice {
+  using Params = StageParams<ChunkStateProblem>;
+
+  int column;
+  int head;
+  int batch;
+
+  __device__ __forceinline__ Slice(const Params& p, int columns) {
+    const Divisor::Result by_tile = p.tiles.divide(blockIdx.x);
+    const Divisor::Result by_head = p.heads.divide(by_tile.quotient);
+    column = by_tile.remainder * columns;
+    head = by_head.remainder;
+    batch = by_head.quotient;
+  }
+
+  template <class Element>
+  __device__ __forceinline__ GlobalMatrix<Element> of(const Params& p, const View<4>& view,
+                                                      int columns) const {
+    return {view, view.offset(batch, 0, head), p.shape.tokens, columns};
+  }
+};
+
 // Calls start(Element{}) with the element type of `dtype`, or with AnyLayout.
 template <class Function>
 void with_element(bool vectorizable, DType dtype, Function start) {
@@ -109,6 +132,13 @@ class FragsInFlight {
  private:
   typename GlobalMatrix<Element>::template Raw<kVector> raw_[2 * kDown][kAcross] = {};
 };
+
+// Lane 4 g + t has columns 2 g and 2 g + 1 of a transposed fragment. pair(row) gives those two
+// elements from `row` rows below the lane's first row.
+template <class Function>
+__device__ __forceinline__ Left<Bf16x2> transposed_frag(Function pair) {
+  return to_left<Bf16x2>(make_frag([&](int e) { return pair(e % 2 + e / 4 * 8).at[e / 2 % 2]; }));
+}
 
 // Moves a matrix's origin to this lane's first element, as FragsInFlight and store_frag() expect.
 template <class Element>

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cuda/chunk/sm80/gradients/operand.cuh"
+#include "cuda/chunk/sm80/schedule/schedule.hpp"
 #include "cuda/chunk/sm80/transfer.cuh"
 #include "cuda/rule/gate_gradients.cuh"
 #include "cuda/rule/segments.cuh"
@@ -68,7 +69,8 @@ struct BackwardParams {
 size_t stash_bytes(const RuleProblem& p);
 
 // The first needs a sequence, and the other two a token as well.
-void start_reverse_scan(const BackwardParams& params, const Launch& launch);
+void start_reverse_scan(const BackwardParams& params, const Division& division, int64_t blocks,
+                        const Launch& launch);
 void start_segment_gradients(const BackwardParams& params, const Launch& launch);
 void start_gate_sums(const BackwardParams& params, const Launch& launch);
 

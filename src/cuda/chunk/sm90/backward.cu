@@ -4,22 +4,12 @@
 
 #include "cuda/backends.hpp"
 #include "cuda/chunk/sm90/gradients/pipeline.cuh"
+#include "cuda/chunk/sm90/reverse_problem.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "cuda/runtime/workspace.hpp"
 
 namespace gdn::cuda::hopper {
 namespace {
-
-// Without d_o, d_v stands in for it, and is not read.
-RuleProblem reverse_problem(const BackwardProblem& b) {
-  RuleProblem p = b.forward;
-  p.v = b.d_o.present() ? b.d_o : b.d_v;
-  p.o = b.d_v;
-  p.initial_state = b.d_final_state;
-  p.final_state = b.d_initial_state;
-  p.slots.initial_rows = p.slots.final_rows = p.sequences;
-  return p;
-}
 
 // The forward pass again, for a caller who saved nothing. d_v is free until the reverse pass.
 RuleProblem repeated_problem(const BackwardProblem& b, void* saved) {

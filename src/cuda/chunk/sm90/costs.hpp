@@ -15,9 +15,6 @@ inline constexpr schedule::Costs kCosts{.whole_step = 2.45F,
                                         .producers_in_block = 4,
                                         .most_producers = 4};
 
-// The portable back end on the same GPU. It starts sooner, and so wins on the shortest prompts.
-inline constexpr schedule::WaveCosts kPortableCosts{.start = 2.0F, .chain = 5.7F, .chunk = 2.55F};
-
 // A packed sequence with fewer tokens is faster token by token than as a chunk.
 inline constexpr int kFewestChunkedTokens = 9;
 

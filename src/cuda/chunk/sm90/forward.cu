@@ -133,15 +133,6 @@ const char* declines(const RuleProblem& p, int device) {
   return nullptr;
 }
 
-const char* defers(const RuleProblem& p, int device) {
-  if (p.batch_invariant) return nullptr;  // the two back ends round differently
-  const int64_t chains = int64_t{p.sequences} * p.value_heads * ceil_div(p.value_dim, kTileSide);
-  const float portable = schedule::time_in_waves(chains, ceil_div(p.tokens, kChunk),
-                                                 multiprocessors(device), kPortableCosts);
-  return portable < Outlook(p, device, true, false).schedule.time ? "it takes longer to start"
-                                                                  : nullptr;
-}
-
 size_t scan_bytes(const RuleProblem& p) { return most_bytes(p, false); }
 
 std::string describe(const RuleProblem& p, int device) {

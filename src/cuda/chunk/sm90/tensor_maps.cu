@@ -9,6 +9,7 @@
 #include "core/error.hpp"
 #include "cuda/chunk/sm90/state_image.cuh"
 #include "cuda/runtime/launch.hpp"
+#include "cuda/stages/sm90/tensor_maps.hpp"
 
 namespace gdn::cuda::hopper {
 namespace {
@@ -26,6 +27,11 @@ bool suits_tma(const View<4>& view, const std::array<int, 3>& lengths) {
 
 cuuint64_t stride_bytes(const View<4>& view, int axis) {
   return std::max<cuuint64_t>(view.stride[axis] * size_of(view.dtype), 16);
+}
+
+CUtensorMapDataType element_type(const View<4>& view) {
+  return view.dtype == DType::kFloat32 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                       : CU_TENSOR_MAP_DATA_TYPE_UINT16;
 }
 
 CUtensorMap encode(CUtensorMapDataType type, void* origin, const std::array<int, 5>& lengths,
@@ -67,14 +73,20 @@ bool tokens_suit_tma(const View<4>& view, const RuleProblem& p, int heads) {
 }
 
 CUtensorMap map_tokens(const View<4>& view, const RuleProblem& p, int heads, int columns) {
+  return map_tokens(view, p, heads, columns, {kTileSide, kChunk, true});
+}
+
+CUtensorMap map_tokens(const View<4>& view, const RuleProblem& p, int heads, int columns,
+                       const TokenBox& box) {
   const cuuint64_t token = stride_bytes(view, 1);
   const bool packed = p.cu_seqlens.present();
   const cuuint64_t rewind = (cuuint64_t{1} << 34) - token;  // times kPackedRows, it wraps round
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT16, view.data,
+  return encode(element_type(view), view.data,
                 {columns, packed ? kPackedRows : p.tokens, heads, packed ? p.tokens + 1 : 1,
                  packed ? kPackedRows + 1 : p.batch},
                 {token, stride_bytes(view, 2), token, packed ? rewind : stride_bytes(view, 0)},
-                {kTileSide, kChunk, 1, 1, 1});
+                {box.columns, box.tokens, 1, 1, 1},
+                box.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 bool states_suit_tma(const View<4>& view, const RuleProblem& p, int slots, bool keys_inner) {
@@ -87,11 +99,22 @@ CUtensorMap map_states(const View<4>& view, const RuleProblem& p, int slots, boo
   const auto [oriented, outer, inner] = orient(view, p, keys_inner);
   const cuuint32_t width = kSwizzledRowBytes / size_of(view.dtype);
   return encode(
-      view.dtype == DType::kFloat32 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
-                                    : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      view.data, {inner, outer, p.value_heads, slots, 1},
+      element_type(view), view.data, {inner, outer, p.value_heads, slots, 1},
       {stride_bytes(oriented, 2), stride_bytes(oriented, 1), stride_bytes(oriented, 0), 16},
       {width, kTileSide, 1, 1, 1});
+}
+
+bool tokens_suit_tma(const View<4>& view, const StageShape& shape) {
+  return suits_tma(view, {shape.batch, shape.tokens, shape.heads});
+}
+
+CUtensorMap map_floats(const View<4>& view, const StageShape& shape, int columns, int box_columns) {
+  const bool swizzled = box_columns * sizeof(float) == kSwizzledRowBytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT32, view.data,
+                {columns, shape.tokens, shape.heads, shape.batch, 1},
+                {stride_bytes(view, 1), stride_bytes(view, 2), stride_bytes(view, 0), 16},
+                {static_cast<cuuint32_t>(box_columns), kChunk, 1, 1, 1},
+                swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 CUtensorMap map_fragments(const SegmentMatrices& m, int segments, int box_columns) {

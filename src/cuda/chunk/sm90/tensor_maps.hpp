@@ -20,13 +20,23 @@ namespace gdn::cuda::hopper {
 bool tokens_suit_tma(const View<4>& view, const RuleProblem& p, int heads);
 CUtensorMap map_tokens(const View<4>& view, const RuleProblem& p, int heads, int columns);
 
+// The same with other boxes. Those with rows of 128 bytes are swizzled like tiles, if asked.
+struct TokenBox {
+  uint32_t columns;
+  uint32_t tokens;
+  bool swizzled;
+};
+CUtensorMap map_tokens(const View<4>& view, const RuleProblem& p, int heads, int columns,
+                       const TokenBox& box);
+
 inline constexpr int kPackedRows = 1 << 30;
 
 // A tile of a span's tokens.
+template <int kTokens = kChunk>
 __device__ __forceinline__ Coordinates tile_at(const RuleProblem& p, const Span& span, int chunk,
                                                int head, int column) {
   const bool packed = p.cu_seqlens.present();
-  return {{column, (packed ? kPackedRows - span.length : span.begin) + chunk * kChunk, head,
+  return {{column, (packed ? kPackedRows - span.length : span.begin) + chunk * kTokens, head,
            packed ? span.begin + span.length : 0, packed ? kPackedRows : span.batch}};
 }
 

@@ -73,15 +73,30 @@ class Barrier {
         "r"(bytes)
         : "memory");
   }
+  __device__ __forceinline__ bool is_over(uint32_t parity) {
+    return ::cuda::ptx::mbarrier_test_wait_parity(&state_, parity);
+  }
   // Returns once the phase with this parity is over. Parity 1 is over from the start.
   __device__ __forceinline__ void wait(uint32_t parity) {
     while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
     }
   }
+  // This phase also lasts until the thread's earlier copy_word_async() are done.
+  __device__ __forceinline__ void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&state_))
+                 : "memory");
+  }
 
  private:
   uint64_t state_;
 };
+
+// Starts a copy of one word to shared memory. Only the first `bytes` are read; the rest are zero.
+__device__ __forceinline__ void copy_word_async(uint32_t& target, const void* source, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&target)),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
 
 template <bool kTranspose>
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
@@ -184,9 +199,9 @@ __device__ __forceinline__ void wgmma_wait() {
 #define GDN_FOUR_BLOCKS(d, i) \
   GDN_BLOCK(d[i]), GDN_BLOCK(d[i + 1]), GDN_BLOCK(d[i + 2]), GDN_BLOCK(d[i + 3])
 #define GDN_LEFT(a) "r"(a.plane[0][0]), "r"(a.plane[0][1]), "r"(a.plane[0][2]), "r"(a.plane[0][3])
-#define GDN_FIRST_32                                                                           \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define GDN_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define GDN_FIRST_32 \
+  GDN_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define GDN_SECOND_32                                                                     \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -202,7 +217,11 @@ __device__ __forceinline__ void wgmma_wait() {
 // columns.
 template <bool kAdd, bool kOverRows, class P, int N>
 __device__ __forceinline__ void wgmma(Frag16 (&d)[N], const Left<P>& a, uint64_t b) {
-  if constexpr (N == 4) {
+  if constexpr (N == 2) {
+    GDN_WGMMA("m64n32k16", "{" GDN_FIRST_16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;",
+              GDN_BLOCK(d[0]), GDN_BLOCK(d[1])
+              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRows}))
+  } else if constexpr (N == 4) {
     GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;",
               GDN_FOUR_BLOCKS(d, 0)
               : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRows}))
@@ -219,7 +238,11 @@ __device__ __forceinline__ void wgmma(Frag16 (&d)[N], const Left<P>& a, uint64_t
 template <bool kAdd, bool kOverRowsOfA, bool kOverRowsOfB, class P, int N>
 __device__ __forceinline__ void wgmma(Frag16 (&d)[N], uint64_t a, uint64_t b) {
 #define GDN_INPUTS "l"(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRowsOfA}), "n"(int{kOverRowsOfB})
-  if constexpr (N == 4) {
+  if constexpr (N == 2) {
+    GDN_WGMMA("m64n32k16", "{" GDN_FIRST_16 "}, %16, %17, %18, 1, 1, %19, %20;", GDN_BLOCK(d[0]),
+              GDN_BLOCK(d[1])
+              : GDN_INPUTS)
+  } else if constexpr (N == 4) {
     GDN_WGMMA("m64n64k16", "{" GDN_FIRST_32 "}, %32, %33, %34, 1, 1, %35, %36;",
               GDN_FOUR_BLOCKS(d, 0)
               : GDN_INPUTS)
@@ -235,6 +258,7 @@ __device__ __forceinline__ void wgmma(Frag16 (&d)[N], uint64_t a, uint64_t b) {
 #undef GDN_WGMMA
 #undef GDN_SECOND_32
 #undef GDN_FIRST_32
+#undef GDN_FIRST_16
 #undef GDN_LEFT
 #undef GDN_FOUR_BLOCKS
 #undef GDN_BLOCK

@@ -179,9 +179,9 @@ __device__ __forceinline__ void start_product(Frag16 (&d)[N], Left<P> (&a)[kStep
   for (int i = 1; i < kSteps; ++i) wgmma<true, B::kOverRows>(d, a[i], b.step(i));
 }
 
-template <class P, int kSteps, int N, class A, class B>
+template <class P, int kSteps, bool kAdd = false, int N, class A, class B>
 __device__ __forceinline__ void start_shared_product(Frag16 (&d)[N], const A& a, const B& b) {
-  wgmma<false, A::kOverRows, B::kOverRows, P>(d, a.step(0), b.step(0));
+  wgmma<kAdd, A::kOverRows, B::kOverRows, P>(d, a.step(0), b.step(0));
 #pragma unroll
   for (int i = 1; i < kSteps; ++i)
     wgmma<true, A::kOverRows, B::kOverRows, P>(d, a.step(i), b.step(i));

@@ -1,18 +1,12 @@
 // From a chunk's Gram matrices to T, P and the factors of its tokens. kernel.cuh has the notation.
 #pragma once
 
+#include "cuda/chunk/sm80/channel/sides.cuh"
 #include "cuda/chunk/sm80/scan/kernel.cuh"
 
 namespace gdn::cuda::portable {
 
 inline constexpr int kTeamWarps = 4;
-
-// Where a warp has one number for each key and query of a chunk, the first 16 lanes hold the keys'.
-enum Side { kKeys, kQueries, kSides };
-
-__device__ __forceinline__ float from_lane_of(float value, int side, int token) {
-  return __shfl_sync(kAllLanes, value, side * kFragSide + token);
-}
 
 // What each warp of a team has summed over its channels, and beta.
 struct alignas(16) GramShares {

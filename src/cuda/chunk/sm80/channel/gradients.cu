@@ -17,6 +17,7 @@
 // workspace's *stash*, where each thread has a place of its own.
 #include "cuda/chunk/sm80/channel/backward.cuh"
 #include "cuda/chunk/sm80/channel/column.cuh"
+#include "cuda/chunk/sm80/channel/global_column.cuh"
 #include "cuda/chunk/sm80/gradients/tasks.cuh"
 
 namespace gdn::cuda::portable {
@@ -32,11 +33,20 @@ GDN_HOST_DEVICE int stashed_tiles(const RuleProblem& p) {
   return p.normalize_qk || p.value_heads > p.key_heads ? ceil_div(p.key_dim, kWarpSize) : 0;
 }
 
-template <int kStride>
-__device__ __forceinline__ void store_frag(const Frag16& frag, float (*rows)[kStride]) {
+// A chunk's products, for a warp's 32 channels. F and H are transposed.
+struct alignas(16) ChunkProducts {
+  struct Row {
+    float at[kFragSide];
+    float padding[4];  // so that lanes read their rows from different banks
+  };
+  Row attended[kWarpSize], recalled[kWarpSize], written[kWarpSize], f[kFragSide], h[kFragSide];
+  float through[kWarpSize];
+};
+
+__device__ __forceinline__ void store_frag(const Frag16& frag, ChunkProducts::Row* rows) {
 #pragma unroll
   for (int e = 0; e < 8; e += 2)
-    *reinterpret_cast<float2*>(&rows[row_of(e)][column_of(e)]) = {frag.x[e], frag.x[e + 1]};
+    *reinterpret_cast<float2*>(&rows[row_of(e)].at[column_of(e)]) = {frag.x[e], frag.x[e + 1]};
 }
 
 template <class P>
@@ -131,7 +141,7 @@ class ChannelGradients {
     const RawGates raw_beta = load_beta();
     const float own_norm = norm();
     for (int slice = 0; slice < kBuffers - 1; ++slice) fetch(slice);
-    ChannelColumn column = load_column();
+    ChannelColumn<kFragSide> column = load_column();
     const float factor =
         own_norm * (lane_id() < kFragSide ? GateReader::beta(p_, raw_beta) : p_.scale);
     scale_tokens(column.k, factor, kKeys);
@@ -150,7 +160,14 @@ class ChannelGradients {
     store_sums(sums, products);
     __syncwarp();
 
-    ColumnGradients d = column.gradients(products);
+    ColumnGradients<kFragSide> d =
+        column.from_state(floats_at(products.attended[lane_id()].at),
+                          floats_at(products.recalled[lane_id()].at), products.through[lane_id()]);
+    const Column written = floats_at(products.written[lane_id()].at);
+#pragma unroll
+    for (int j = 0; j < kFragSide; ++j)
+      column.add_token(d, j, floats_at(products.f[j].at), floats_at(products.h[j].at),
+                       written.at[j]);
     if (p_.normalize_qk) {
       add_radial_parts(column.k, d.k, kKeys);
       add_radial_parts(column.q, d.q, kQueries);
@@ -170,9 +187,8 @@ class ChannelGradients {
     finish_gates(d.g);
     if (first_channel_ == 0) {
       const int token = lane_id() % kFragSide;
-      ParameterTerms none;
-      store_gate_gradients(params_.problem, tokens_, head_, token, load_beta(), 0,
-                           products.h[token][token], none);
+      store_beta_gradient(params_.problem, tokens_, head_, token, load_beta(),
+                          products.h[token].at[token]);
     }
     __syncthreads();
     if (own_ == 0 && params_.parameter_terms != nullptr && channel() < p_.key_dim) {
@@ -194,14 +210,14 @@ class ChannelGradients {
     for (int i = 0; i < kFragSide; ++i) column.at[i] *= from_lane_of(factor, side, i);
   }
 
-  __device__ __forceinline__ ChannelColumn load_column() const {
+  __device__ __forceinline__ ChannelColumn<kFragSide> load_column() const {
     const GlobalColumn q = column_in(p_.q, task_.key_head), k = column_in(p_.k, task_.key_head);
     const GlobalColumn g = column_in(params_.inputs.gates.raw, head_);
     const GlobalColumn::Bits q_bits = q.load(), k_bits = k.load(), g_bits = g.load();
     const ChannelActivation activation(params_.inputs.gates, head_);
     const float bias = activation.bias(channel(), p_.key_dim);
     keep_loads_above();
-    ChannelColumn column{q.widened(q_bits), k.widened(k_bits), g.widened(g_bits)};
+    ChannelColumn<kFragSide> column{q.widened(q_bits), k.widened(k_bits), g.widened(g_bits)};
     if (activation.applies()) {
 #pragma unroll
       for (float& x : column.a.at) x += bias;
@@ -213,7 +229,7 @@ class ChannelGradients {
     return column;
   }
 
-  __device__ __forceinline__ void store_operands(const ChannelColumn& column) const {
+  __device__ __forceinline__ void store_operands(const ChannelColumn<kFragSide>& column) const {
     Floats<kPiece> query[2], erase[2], write[2];
     float from_start = 1, to_end = 1;
 #pragma unroll
@@ -318,8 +334,8 @@ class ChannelGradients {
       }
     }
     const Right<P> own_e = slice.e[own_].right();
-    multiply_add(sums.f, slice.d_o[own_].left(), own_e);
-    multiply_add(sums.h, slice.x[own_].left_transposed(), own_e);
+    multiply_add(sums.f, slice.e[own_].left_transposed(), own_d_o);
+    multiply_add(sums.h, slice.e[own_].left_transposed(), own_x);
 #pragma unroll
     for (int n = 0; n < kChannelFrags; ++n) {
       multiply_add(sums.written[n], to_left<P>(d_state[n]), own_e);

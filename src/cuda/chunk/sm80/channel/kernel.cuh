@@ -1,6 +1,6 @@
 // What the forward pass and the reverse scan share when each key channel has a gate of its own. As
-// in ../scan/kernel.cuh, a block carries 64 value columns of one sequence and head through its
-// chunks, which here are 16 tokens.
+// in ../scan/kernel.cuh, a block carries a strip of 64 or 128 value columns of one head through a
+// task's chunks, which here are 16 tokens.
 //
 // With c the running sum of a channel's gate in a chunk, r and p the factors that normalise keys
 // and queries, and * the elementwise product:
@@ -11,91 +11,102 @@
 //   C = strict_lower(r gram(K, K) r)        T = (I + C beta)^-1  or  (I + beta C)^-1
 //   P = gram(Q, K)
 //
-//   warps    role
-//   0 - 3    take the transposed state through each chunk, 16 value columns each
-//   4 - 7    a *team* that prepares chunks, each warp 32 of every 128 channels; see preparer.cuh
-//   8 - 11   a second team, which takes every other chunk, if the state leaves registers for it
+//   warps         role
+//   four, eight   *state warps* take the transposed state through each chunk, 16 value columns each
+//   four, eight   *teams* of four prepare chunks in turn, each warp 32 of every 128 channels, and
+//                 leave the Gram matrices in four shares; see preparer.cuh
 //
-// A team leaves the Gram matrices in four shares. With two teams, one of its warps adds them up and
-// inverts. A single team has no time for that, so each state warp does it for itself.
+// Registers allow 12 warps, so a wide strip has one team and a narrow one two. One warp of the team
+// then adds up the shares and forms T, while the others wait. A lone team halves that wait by
+// taking two chunks in a *round*, and forming both T at once.
 //
-//   barrier    arrives                      waits            guards
-//   kFree      the state warps              a team           a chunk's buffer may be filled
-//   kShared    three warps of a team        its fourth       the shares are stored
-//   kFilled    a team                       the state warps  the chunk is ready
+// If the state has more than 128 keys or two planes, registers allow eight warps: one team, and
+// state warps that form T for themselves.
+//
+//   barrier    arrives                     waits                  guards
+//   kFree      the state warps             a team                 a chunk's buffer may be filled
+//   kShared    a team                      its warps that form T  a round's shares are stored
+//   kFilled    such a warp, or else a team the state warps        the chunk is ready
 //
 // Operands are bfloat16 even for float16 inputs, as decays span more than its range.
 #pragma once
 
 #include "cuda/chunk/sm80/channel/factors.cuh"
 #include "cuda/chunk/sm80/channel/state.cuh"
+#include "cuda/chunk/sm80/forward.hpp"
+#include "cuda/chunk/sm80/schedule/carried_state.cuh"
 
 namespace gdn::cuda::portable {
 
 template <class P, int kKeyDim>
 class ChannelPipeline {
   static constexpr int kPlaneColumns = P::kPlanes * kKeyDim;
-  static constexpr int kBuffers = kPlaneColumns <= 128 ? 3 : kPlaneColumns <= 256 ? 2 : 1;
+  static constexpr int kBuffers = 512 / kPlaneColumns;
 
-  // kFree and kFilled are each the first of kRing barriers, which steps use in turn. That is more
-  // than can be under way, and no barrier passes from one team to the other.
-  static constexpr int kRing = 4;
-  enum Barrier { kFree = 1, kFilled = kFree + kRing, kShared = kFilled + kRing };
-  static constexpr int kStateThreads = kStateWarps * kWarpSize;
+  // The first two have a barrier for every buffer, and the last one for every team.
+  enum Barrier { kFree = 1, kFilled = kFree + kBuffers, kShared = kFilled + kBuffers };
   static constexpr int kTeamThreads = kTeamWarps * kWarpSize;
 
  public:
   using Operands = P;
-  using State = ChannelState<P, kKeyDim / kFragSide>;
+  using State = CarriedState<P, kKeyDim / kFragSide, 1, ChannelState<P, kKeyDim / kFragSide>>;
   static constexpr int kTokens = kFragSide;
   static constexpr int kChannels = kKeyDim;
-  static constexpr int kTeams = kBuffers == 3 ? 2 : 1;
-  static constexpr int kThreads = kStateThreads + kTeams * kTeamThreads;
+  static constexpr bool kTeamsInvert = kBuffers == 4;
+  static constexpr int kMostTeams = kTeamsInvert ? 2 : 1;
+  static constexpr int kThreads = (kStateWarps + kMostTeams * kTeamWarps) * kWarpSize;
 
   struct Chunk {
     SharedTile<P, kTokens, kKeyDim> query, read, write;  // Q+, K+ and K-
     GramShares shares;
     StoredFactors<P> factors;
-    float values[kTokens][kValueTile + 4];  // dO in the reverse scan; padded for the banks
-    float decay[kKeyDim];                   // exp(c_last)
-
-    __device__ __forceinline__ Frag16 transposed_values(int column) const {
-      return make_frag([&](int e) { return values[column_of(e)][column + row_of(e)]; });
-    }
+    float decay[kKeyDim];  // exp(c_last)
   };
 
   struct Shared {
     Chunk chunks[kBuffers];
-    float bias[kTeams][kKeyDim];  // dt_bias
+    float bias[kMostTeams][kKeyDim];  // dt_bias
+    Task tasks[2];
   };
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
 
+  __device__ __forceinline__ ChannelPipeline(const RuleProblem& p, const Division& division)
+      : is_wide_(kTeamsInvert && (division.columns > kValueTile || joins_strips(p, division))) {}
+
+  // Whether the block before has taken this one's strip.
+  __device__ __forceinline__ bool is_needless(const Division& division) const {
+    return is_wide_ && division.widening > 0 &&
+           divide(blockIdx.x, division.strips).remainder % 2 == 1;
+  }
+
+  __device__ __forceinline__ int state_warps() const {
+    return is_wide_ ? 2 * kStateWarps : kStateWarps;
+  }
+  __device__ __forceinline__ int teams() const { return is_wide_ ? 1 : kMostTeams; }
+
   // A state warp calls begin(), and then acquire() and release() for each step.
-  __device__ __forceinline__ static void begin(int steps) {
+  __device__ __forceinline__ void begin(int steps) const {
     for (int step = -kBuffers; step < 0; ++step) release(step, steps);
   }
 
-  __device__ __forceinline__ static const Chunk& acquire(uint32_t step) {
-    barrier_sync(kFilled + step % kRing, kFilledThreads);
+  __device__ __forceinline__ const Chunk& acquire(uint32_t step) const {
+    barrier_sync(kFilled + step % kBuffers, filled_threads());
     return chunk(step);
   }
 
-  __device__ __forceinline__ static void release(int step, int steps) {
+  __device__ __forceinline__ void release(int step, int steps) const {
     if (const int next = step + kBuffers; next < steps)
-      barrier_arrive(kFree + (next & (kRing - 1)), kStateThreads + kTeamThreads);
+      barrier_arrive(kFree + (next & (kBuffers - 1)), free_threads());
   }
 
   template <BetaSide kSide>
   __device__ __forceinline__ static ChunkFactors<P> factors(const RuleProblem& p,
                                                             const Chunk& chunk) {
-    if constexpr (kTeams == 1) return form_factors<P, kSide>(p, chunk.shares);
+    if constexpr (!kTeamsInvert) return form_factors<P, kSide>(p, chunk.shares);
     return chunk.factors.load();
   }
 
-  // The rest of what ForwardStrip and ReverseStrip ask of a pipeline.
-  __device__ __forceinline__ static void await_first_chunk() {}
-  __device__ __forceinline__ static void end_step() {}
-  __device__ __forceinline__ static void idle_warp(int steps) {
+  __device__ __forceinline__ void idle_warp(int steps) const {
     for (int step = 0; step < steps; ++step) {
       acquire(step);
       release(step, steps);
@@ -103,54 +114,88 @@ class ChannelPipeline {
   }
 
   // Each warp of a team calls these two for each of the team's steps.
-  __device__ __forceinline__ static Chunk& claim(uint32_t step) {
-    barrier_sync(kFree + step % kRing, kStateThreads + kTeamThreads);
+  __device__ __forceinline__ Chunk& claim(uint32_t step) const {
+    barrier_sync(kFree + step % kBuffers, free_threads());
     return chunk(step);
   }
 
   template <BetaSide kSide>
-  __device__ __forceinline__ static void publish(const RuleProblem& p, uint32_t step, int warp) {
-    if constexpr (kTeams == 2) {
-      // The two warps that invert are on different schedulers.
-      const int team = step % kTeams;
-      if (warp != 2 * team) {
-        barrier_arrive(kShared + team, kTeamThreads);
-      } else {
-        barrier_sync(kShared + team, kTeamThreads);
-        chunk(step).factors.store(form_factors<P, kSide>(p, chunk(step).shares));
-      }
-    }
-    barrier_arrive(kFilled + step % kRing, kFilledThreads);
+  __device__ __forceinline__ void publish(const RuleProblem& p, uint32_t step, uint32_t steps,
+                                          int team, uint32_t warp) const {
+    if constexpr (!kTeamsInvert) return barrier_arrive(kFilled + step % kBuffers, filled_threads());
+    const uint32_t earlier = teams() == 1 ? step % 2 : 0;  // chunks of this round
+    if (teams() == 1 && earlier == 0 && step + 1 < steps) return;
+    if (warp > earlier) return barrier_arrive(kShared + team, kTeamThreads);
+    barrier_sync(kShared + team, kTeamThreads);
+    step += warp - earlier;
+    chunk(step).factors.store(form_factors<P, kSide>(p, chunk(step).shares));
+    barrier_arrive(kFilled + step % kBuffers, filled_threads());
   }
 
  private:
-  static constexpr int kFilledThreads = kStateThreads + kTeamThreads;
+  __device__ __forceinline__ int free_threads() const {
+    return state_warps() * kWarpSize + kTeamThreads;
+  }
+  __device__ __forceinline__ int filled_threads() const {
+    return state_warps() * kWarpSize + (kTeamsInvert ? kWarpSize : kTeamThreads);
+  }
 
   __device__ __forceinline__ static Chunk& chunk(uint32_t step) {
     return shared_storage<Shared>().chunks[step % kBuffers];
   }
+
+  bool is_wide_;
 };
 
-// A thread block's whole work. Each role has its own loop over the strips, so that what the
-// compiler hoists out of one takes no registers from the other.
-template <class Scan, class Params>
-__device__ __forceinline__ void run_strips(const GridAnd<Params>& both, const RuleProblem& p,
-                                           bool writes_states) {
-  if (const int warp = warp_id(); warp < kStateWarps) {
-    both.grid.for_each_strip(p, writes_states,
-                             [&](const Strip& strip) { Scan(both.params, strip).carry(warp); });
+// A thread block's whole work. Each role has its own loop over the tasks, so that what the compiler
+// hoists out of one takes no registers from the others. The teams' first warp finds the tasks.
+template <BetaSide kSide, class Pipeline, class Prepare, class Carry>
+__device__ __forceinline__ void run_roles(const Pipeline& pipeline, const RuleProblem& p,
+                                          const Division& division, Prepare prepare, Carry carry) {
+  if (pipeline.is_needless(division)) return;
+  const auto for_each_task = [](auto find, auto run) {
+#pragma unroll 1
+    for (int place = 0;; place = 1 - place) {
+      Task& task = shared_storage<typename Pipeline::Shared>().tasks[place];
+      find(task);
+      barrier_sync(0, Pipeline::kThreads);
+      if (task.sequence < 0) return;
+      run(task, ceil_div(task.span.length, kFragSide));
+    }
+  };
+  if (const int warp = warp_id(); warp < pipeline.state_warps()) {
+    for_each_task([](Task&) {},
+                  [&](const Task& task, int steps) {
+                    pipeline.begin(steps);
+                    if (!Pipeline::State::has_columns(p, task, warp * kFragSide))
+                      return pipeline.idle_warp(steps);
+                    carry(task, warp * kFragSide);
+                  });
   } else {
-    both.grid.for_each_strip(p, writes_states,
-                             [&](const Strip& strip) { Scan(both.params, strip).prepare(warp); });
+    TaskFinder<kSide == BetaSide::kRows> finder(p, division);
+    const auto find = [&](Task& task) {
+      if (warp == pipeline.state_warps()) finder.find_next(task);
+    };
+    for_each_task(find,
+                  [&](const Task& task, int) { prepare(task, warp - pipeline.state_warps()); });
   }
 }
 
-// Calls function(ChannelPipeline<P, kKeyDim>{}) with the instance for a problem.
+inline ScanTraits channel_traits(const RuleProblem& p, bool reversed, bool writes_states) {
+  const bool two_planes = operand_dtype(p) == DType::kFloat32;
+  return {.reversed = reversed,
+          .writes_states = writes_states,
+          .two_planes = two_planes,
+          .is_bfloat16 = !two_planes,
+          .channel_gates = true};
+}
+
+// Calls function(a null pointer to the ChannelPipeline for a problem).
 template <class Function>
 void with_channel_pipeline(bool split, int key_dim, Function function) {
   const auto with_precision = [&]<class P>(P) {
-    if (key_dim <= 128) return function(ChannelPipeline<P, 128>{});
-    function(ChannelPipeline<P, 256>{});
+    if (key_dim <= 128) return function(static_cast<ChannelPipeline<P, 128>*>(nullptr));
+    function(static_cast<ChannelPipeline<P, 256>*>(nullptr));
   };
   split ? with_precision(Bf16x2{}) : with_precision(BFloat16{});
 }

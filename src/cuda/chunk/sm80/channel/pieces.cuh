@@ -2,6 +2,7 @@
 // Their dtype is known only at run time.
 #pragma once
 
+#include "core/channel_problem.hpp"
 #include "cuda/primitives/sm80/global_matrix.cuh"
 
 namespace gdn::cuda::portable {
@@ -28,6 +29,21 @@ struct PieceSource {
     return static_cast<char*>(view.data) +
            view.offset(span.batch, span.begin, head, column) * element_bytes;
   }
+};
+
+// What a scan reads, beside a problem's beta.
+struct ScanInputs {
+  ChannelGates gates;
+  PieceSource q, k, g, values;  // the last is v, or the optional dO
+  bool whole_pieces;            // in the first three
+
+  ScanInputs(const RuleProblem& p, const ChannelGates& channel_gates, const View<4>& v)
+      : gates(channel_gates),
+        q(p.q, p.key_dim),
+        k(p.k, p.key_dim),
+        g(gates.raw, p.key_dim),
+        values(v, p.value_dim),
+        whole_pieces(q.whole && k.whole && g.whole) {}
 };
 
 // Where a thread's pieces are. Those of the tokens from `length` on are zero.

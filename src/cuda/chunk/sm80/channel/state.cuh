@@ -25,15 +25,24 @@ __device__ __forceinline__ Frag16 either(bool first, Frag16 a, Frag16 b) {
   return make_frag([&](int e) { return first ? +a.x[e] : +b.x[e]; });
 }
 
+// Or the compiler would keep the elements' offsets in registers through every chunk.
+__device__ __forceinline__ View<4> pinned(View<4> states) {
+  pin(states.stride[2]);
+  pin(states.stride[3]);
+  return states;
+}
+
 // Registers have no index, so these two pick a part by comparing its number with every fragment's.
 template <class P, int kKeyFrags>
-__device__ __forceinline__ void load_state(ChannelState<P, kKeyFrags>& state, const RuleProblem& p,
-                                           const View<4>& states, const MatrixRows& rows) {
+__device__ __forceinline__ void load_rows(ChannelState<P, kKeyFrags> (&only)[1],
+                                          const RuleProblem& p, const View<4>& states,
+                                          const MatrixRows& rows) {
+  auto& state = only[0];
   constexpr int kPartFrags = 4;  // each part waits for its loads
 #pragma unroll 1
   for (int first = 0; first * kFragSide < p.key_dim; first += kPartFrags) {
     StateRows<P, kPartFrags> part;
-    load_state(part, p, states, rows, first * kFragSide);
+    load_state(part, p, pinned(states), rows, first * kFragSide);
 #pragma unroll
     for (int j = 0; j < kKeyFrags; ++j)
       state.z[j] = either(j - j % kPartFrags == first, part.z[j % kPartFrags], state.z[j]);
@@ -41,30 +50,16 @@ __device__ __forceinline__ void load_state(ChannelState<P, kKeyFrags>& state, co
 }
 
 template <class P, int kKeyFrags>
-__device__ __forceinline__ void store_state(const ChannelState<P, kKeyFrags>& state,
-                                            const RuleProblem& p, const View<4>& states,
-                                            const MatrixRows& rows) {
+__device__ __forceinline__ void store_rows(const ChannelState<P, kKeyFrags> (&only)[1],
+                                           const RuleProblem& p, const View<4>& states,
+                                           const MatrixRows& rows) {
+  const auto& state = only[0];
 #pragma unroll 1
   for (int first = 0; first * kFragSide < p.key_dim; ++first) {
     StateRows<P, 1> part{{state.z[0]}};
 #pragma unroll
     for (int j = 1; j < kKeyFrags; ++j) part.z[0] = either(j == first, state.z[j], part.z[0]);
-    store_state(part, p, states, rows, first * kFragSide);
-  }
-}
-
-// store_transposed() of one fragment, likewise with a loop where the layout is unknown.
-template <class Stored>
-__device__ __forceinline__ void store_chunk(Frag16 frag, const GlobalMatrix<Stored>& target) {
-  if constexpr (std::is_same_v<Stored, AnyLayout>) {
-#pragma unroll 1
-    for (int e = 0; e < 8; ++e) {
-      target.store(column_of(e), row_of(e), Floats<1>{{frag.x[0]}});
-      frag = make_frag([&](int i) { return frag.x[(i + 1) % 8]; });
-    }
-  } else {
-    const Frag16 frags[] = {frag};
-    store_transposed(frags, target);
+    store_state(part, p, pinned(states), rows, first * kFragSide);
   }
 }
 

@@ -36,10 +36,13 @@
 //
 // The Gram products and the sums of dQ and dK over value heads do not fit in registers. They wait
 // in the workspace's *stash*, where each thread has a place of its own.
+#define GDN_RECOMPUTE_LANE
+
 #include <algorithm>
 
 #include "cuda/chunk/sm80/gradients/loader.cuh"
 #include "cuda/chunk/sm80/gradients/pair_sums.cuh"
+#include "cuda/primitives/forget.cuh"
 
 namespace gdn::cuda::portable {
 namespace {
@@ -72,8 +75,8 @@ struct Stash {
   }
 };
 
-// A thread block's stash is Grams, then the PartialTiles of dQ and of dK, which hold the sums over
-// the value heads so far.
+// A thread block's stash is Grams, then a PartialTile of dQ and one of dK for each key tile, which
+// hold the sums over the value heads so far.
 using Grams = Stash<kPairFrags>;
 using PartialTile = Stash<kKeyTileFrags>;
 
@@ -146,26 +149,30 @@ template <class P>
 class SegmentGradients {
   using Rows = Left<P>[kKeyTileFrags];
   using Sum = GateSum<P>;
+  using Stream = SegmentStream<P>;
 
-  // What a warp keeps for its tokens during one value head.
-  struct Head {
-    AlongRows<float> of_q1, of_k1, of_k2, f;
+  // What a warp has no registers for: its task, and its tokens' factors for one value head.
+  struct Notes {
+    SegmentTask task;
+    int head;
+    float of_q1[kFragSide], of_k1[kFragSide], of_k2[kFragSide];
     float decay;
+    float radial[2][kFragSide];  // row_sums(dQ * Q) and row_sums(dK * K), for the L2 norm
+  };
+
+  // Its sums for that head; see GateTerms.
+  struct Paths {
     RowDots later, earlier;
     float through = 0;
   };
 
-  // Where dQ or dK is summed and stored.
-  struct Side {
-    const Output& output;
-    PartialTile* partial;
-    RowDots radial;  // row_sums(dQ * Q) or row_sums(dK * K), for the L2 norm's gradient
-  };
+  enum Side { kQueries, kKeys };
 
  public:
   struct Shared {
     StoredFrag<P> pairs[kSegmentFrags][kSegmentFrags];  // F + H^T
-    typename SegmentStream<P>::Buffers buffers;
+    typename Stream::Buffers buffers;
+    Notes notes[kSegmentFrags];
   };
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
 
@@ -174,55 +181,72 @@ class SegmentGradients {
       : params_(params),
         p_(params.problem.forward),
         shared_(shared_storage<Shared>()),
-        stream_(shared_.buffers),
+        stream_(params, shared_.buffers),
         own_(warp < 4 ? warp : kSegmentFrags + 3 - warp) {}
 
-  __device__ __forceinline__ void run(const SegmentTask& task) {
-    const int tiles = ceil_div(p_.key_dim, kKeyTile);
+  __device__ __forceinline__ void run(const SegmentTask& given) {
+    __syncwarp();
+    if (lane_id() == 0) notes().task = given;
+    notes().radial[lane_id() / kFragSide][lane_id() % kFragSide] = 0;
+    __syncwarp();
+    form_grams();
     const int members = p_.value_heads / p_.key_heads;
-    auto& grams = *reinterpret_cast<Grams*>(params_.stash + blockIdx.x * stash_bytes_of_block(p_));
-    auto* partial = reinterpret_cast<PartialTile*>(&grams + 1);
-    form_grams(grams);
-    Side queries{params_.d_q, partial};
-    Side keys{params_.d_k, partial + tiles};
 #pragma unroll 1
     for (int member = 0; member < members; ++member) {
-      const int64_t entry = params_.entry(task.segment, p_.value_head_of(task.key_head, member));
-      GateTerms& terms = params_.gate_terms[entry];
-      Head head = form_pairs(grams, terms);
+      if (lane_id() == 0) notes().head = p_.value_head_of(task().key_head, member);
+      __syncwarp();
+      const AlongRows<float> f = form_pairs();
+      Paths paths;
 #pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile) {
+      for (int key = 0; key < p_.key_dim; key += kKeyTile) {
         Tile d_q = {};
         Tile d_k = {};
         Rows q, k;
-        form_tile(head, d_q, d_k, q, k);
-        const auto finish = [&](Side& side, Tile& sum, const Rows& rows) {
+        form_tile(key, f, paths, d_q, d_k, q, k);
+        const auto finish = [&](Side side, Tile& sum, const Rows& rows) {
           const bool whole = member == members - 1;
-          if (member > 0) add_tile(sum, side.partial[tile]);
-          if (whole && !p_.normalize_qk) return store(side.output, task, tile, sum);
-          if (whole) side.radial.add(sum, rows);
-          side.partial[tile].store(sum);
+          if (member > 0) add_tile(sum, partial(side, key));
+          if (whole && !p_.normalize_qk) return store(side, key, sum);
+          if (whole) add_radial(side, sum, rows);
+          partial(side, key).store(sum);
         };
-        finish(queries, d_q, q);
-        finish(keys, d_k, k);
+        finish(kQueries, d_q, q);
+        finish(kKeys, d_k, k);
       }
-      head.later.total().store(terms.later + own_ * kFragSide);
-      head.earlier.total().store(terms.earlier + own_ * kFragSide);
-      const float through = head.decay * warp_sum(head.through);
+      GateTerms& terms = gate_terms();
+      paths.later.total().store(terms.later + own_ * kFragSide);
+      paths.earlier.total().store(terms.earlier + own_ * kFragSide);
+      const float through = notes().decay * warp_sum(paths.through);
       if (lane_id() == 0) terms.through[own_] = through;
+      __syncwarp();
     }
-    if (p_.normalize_qk) project(task, queries, keys);
+    if (p_.normalize_qk) project();
   }
 
  private:
+  __device__ __forceinline__ Notes& notes() const { return shared_.notes[own_]; }
+  __device__ __forceinline__ const SegmentTask& task() const { return notes().task; }
+  __device__ __forceinline__ GateTerms& gate_terms() const {
+    return params_.gate_terms[params_.entry(task().segment, notes().head)];
+  }
+
+  __device__ __forceinline__ Grams& grams() const {
+    int block = blockIdx.x;
+    forget(block);
+    return *reinterpret_cast<Grams*>(params_.stash + block * stash_bytes_of_block(p_));
+  }
+  __device__ __forceinline__ PartialTile& partial(Side side, uint32_t key) const {
+    return reinterpret_cast<PartialTile*>(&grams() + 1)[2 * (key / kKeyTile) + side];
+  }
+
   // Q K^T below the diagonal and K K^T above it.
-  __device__ __forceinline__ void form_grams(Grams& grams) {
+  __device__ __forceinline__ void form_grams() {
     Frag16 products[kPairFrags] = {};
 #pragma unroll 1
     for (int key = 0; key < p_.key_dim; key += kKeyTile) {
       Rows q;
-      load_own(q, stream_.next().tile);
-      const KeyTile<P>& keys = stream_.next().tile;
+      load_own(q, stream_.tile(task(), params_.q, key));
+      const KeyTile<P>& keys = stream_.tile(task(), params_.k, key);
 #pragma unroll
       for (int column = 0; column < kKeyTileFrags; ++column) {
         const Left<P> k = keys.left(own_, column);
@@ -234,16 +258,18 @@ class SegmentGradients {
         }
       }
     }
-    grams.store(products);
+    grams().store(products);
   }
 
-  // Stores this warp's row of fragments of F + H^T, its share of W's sums, and dbeta.
-  __device__ __forceinline__ Head form_pairs(const Grams& grams, GateTerms& terms) {
+  // Stores this warp's row of fragments of F + H^T, its share of W's sums, dbeta and its factors.
+  // Returns f.
+  __device__ __forceinline__ AlongRows<float> form_pairs() {
+    forget(own_);
     Frag16 products[kPairFrags] = {};  // dO E^T below the diagonal and E X^T above it
     const ValueSlice<P>* slice = nullptr;
 #pragma unroll 1
     for (int value = 0; value < p_.value_dim; value += kFragSide) {
-      slice = &stream_.next().slice;
+      slice = &stream_.slice(task(), notes().head, Stream::kNoKeys, value / kFragSide);
       const Left<P> d_o = slice->d_o[own_].left();
       const Left<P> e = slice->e[own_].left_transposed();
 #pragma unroll
@@ -265,6 +291,8 @@ class SegmentGradients {
         AlongRows<float>(gates.query_norm + own_ * kFragSide) * AlongRows(p_.scale, p_.scale);
     AlongRows<float> f(0, 0);
     Frag16 before{};
+    GateTerms& terms = gate_terms();
+    const Grams& stashed = grams();
     PairSums pair_sums(terms.pairs[own_], own_);
 #pragma unroll
     for (int n = 0; n < kPairFrags; ++n) {
@@ -277,7 +305,7 @@ class SegmentGradients {
         const float decay = fast_exp2(sign * static_cast<float>(sum[e] - other_sum[e]));
         return products[n].x[e] * (lower ? query[e] : erase[e]) * other_gain[e] * decay;
       });
-      const Frag16 gram = grams[n];
+      const Frag16 gram = stashed[n];
       pair_sums.add(make_frag([&](int e) { return frag.x[e] * gram.x[e]; }), j, lower);
       if (n == own_) f = diagonal_of(frag);
       if (n == own_ + 1) {
@@ -293,7 +321,11 @@ class SegmentGradients {
     const AlongRows<float> from_start(decay(sum.at[0] + gates.total),
                                       decay(sum.at[1] + gates.total));
     const AlongRows<float> to_end(decay(-sum.at[0]), decay(-sum.at[1]));
-    return {query * from_start, gain * to_end, erase * from_start, f, decay(gates.total)};
+    (query * from_start).store(notes().of_q1);
+    (gain * to_end).store(notes().of_k1);
+    (erase * from_start).store(notes().of_k2);
+    if (lane_id() == 0) notes().decay = decay(gates.total);
+    return f;
   }
 
   // This thread's share of sum(S * dS') in a slice.
@@ -337,11 +369,12 @@ class SegmentGradients {
 
   // Forms one value head's part of 64 columns of dQ and dK, which must come as zero. Also leaves
   // the warp's rows of the same columns of Q and K in `q` and `k`.
-  __device__ __forceinline__ void form_tile(Head& head, Tile& d_q, Tile& d_k, Rows& q, Rows& k) {
-    Tile part = {};  // k2, and later F K + f K, which must stay out of `head.later`
+  __device__ __forceinline__ void form_tile(int key, const AlongRows<float>& f, Paths& paths,
+                                            Tile& d_q, Tile& d_k, Rows& q, Rows& k) {
+    Tile part = {};  // k2, and later F K + f K, which must stay out of `paths.later`
 #pragma unroll 1
     for (int value = 0; value < p_.value_dim; value += kFragSide) {
-      const ValueSlice<P>& slice = stream_.next().slice;
+      const ValueSlice<P>& slice = stream_.slice(task(), notes().head, key, value / kFragSide);
       const Left<P> d_o = slice.d_o[own_].left();
       const Left<P> x = slice.x[own_].left_transposed();
       const Left<P> e = slice.e[own_].left_transposed();
@@ -352,95 +385,105 @@ class SegmentGradients {
         multiply_add(part[n], x, state);
         multiply_add(d_k[n], e, slice.states[1][n].right());
       }
-      head.through += state_product(slice);
+      paths.through += state_product(slice);
     }
 #pragma unroll
     for (int n = 0; n < kKeyTileFrags; ++n) {
-      d_q[n] = scaled_rows(d_q[n], head.of_q1);
-      part[n] = scaled_rows(part[n], head.of_k2);
-      d_k[n] = scaled_rows(d_k[n], head.of_k1);
+      d_q[n] = scaled_rows(d_q[n], AlongRows<float>(notes().of_q1));
+      part[n] = scaled_rows(part[n], AlongRows<float>(notes().of_k2));
+      d_k[n] = scaled_rows(d_k[n], AlongRows<float>(notes().of_k1));
     }
 
-    const KeyTile<P>& keys = stream_.next().tile;
+    const KeyTile<P>& keys = stream_.tile(task(), params_.k, key);
     load_own(k, keys);
-    head.earlier.add(d_k, k);
-    head.later.add(part, k);
+    paths.earlier.add(d_k, k);
+    paths.later.add(part, k);
     add_tile(d_k, part);
 #pragma unroll
-    for (int n = 0; n < kKeyTileFrags; ++n) part[n] = scaled_rows(to_frag(k[n]), head.f);
+    for (int n = 0; n < kKeyTileFrags; ++n) part[n] = scaled_rows(to_frag(k[n]), f);
 #pragma unroll 1
     for (int j = 0; j <= own_; ++j) {
-      Left<P> f = shared_.pairs[own_][j].left();
-      Left<P> h = shared_.pairs[j][own_].left_transposed();
+      Left<P> of_f = shared_.pairs[own_][j].left();
+      Left<P> of_h = shared_.pairs[j][own_].left_transposed();
       if (j == own_) {
-        f = strict_triangle<true>(f);
-        h = strict_triangle<true>(h);
+        of_f = strict_triangle<true>(of_f);
+        of_h = strict_triangle<true>(of_h);
       }
 #pragma unroll
       for (int n = 0; n < kKeyTileFrags; ++n) {
         const Right<P> right = keys.right(j, n);
-        multiply_add(part[n], f, right);
-        multiply_add(d_k[n], h, right);
+        multiply_add(part[n], of_f, right);
+        multiply_add(d_k[n], of_h, right);
       }
     }
     add_from_later_tokens<false>(d_k, keys);
 
-    const KeyTile<P>& queries = stream_.next().tile;
+    const KeyTile<P>& queries = stream_.tile(task(), params_.q, key);
     add_from_later_tokens<true>(d_k, queries);
     load_own(q, queries);
-    head.later.add(d_q, q);
+    paths.later.add(d_q, q);
     add_tile(d_q, part);
-    add_rows(d_k, head.f, q);
+    add_rows(d_k, f, q);
+  }
+
+  __device__ __forceinline__ void add_radial(Side side, const Tile& sum, const Rows& rows) const {
+    RowDots dots;
+    dots.add(sum, rows);
+    const AlongRows<float> part = dots.total();
+    if (column_of(0) != 0) return;
+    notes().radial[side][row_of(0)] += part.at[0];
+    notes().radial[side][row_of(2)] += part.at[1];
   }
 
   // The L2 norm's own gradient: for a row x with factor r, dx -= r^2 (x dx^T) x.
-  __device__ __forceinline__ void project(const SegmentTask& task, const Side& queries,
-                                          const Side& keys) {
-    const auto& gates = params_.gates_of<P>(task.segment, p_.value_head_of(task.key_head, 0));
-    const auto factor_of = [&](const Side& side, const float* norms) {
+  __device__ __forceinline__ void project() {
+    const auto& gates = params_.gates_of<P>(task().segment, notes().head);
+    const auto factor_of = [&](Side side, const float* norms) {
       const AlongRows<float> norm(norms + own_ * kFragSide);
-      return side.radial.total() * norm * norm * AlongRows(-1.F, -1.F);
+      return AlongRows<float>(notes().radial[side]) * norm * norm * AlongRows(-1.F, -1.F);
     };
-    const auto of_keys = factor_of(keys, gates.key_norm);
-    const auto of_queries = factor_of(queries, gates.query_norm);
+    const auto of_keys = factor_of(kKeys, gates.key_norm);
+    const auto of_queries = factor_of(kQueries, gates.query_norm);
 #pragma unroll 1
     for (int i = 0; i < 2 * ceil_div(p_.key_dim, kKeyTile); ++i) {
       const bool is_key = i % 2 == 1;
+      const Side side = is_key ? kKeys : kQueries;
+      const int key = i / 2 * kKeyTile;
       Tile sum = {};
-      add_tile(sum, (is_key ? keys.partial : queries.partial)[i / 2]);
+      add_tile(sum, partial(side, key));
       Rows rows;
-      load_own(rows, stream_.next().tile);
+      load_own(rows, stream_.tile(task(), is_key ? params_.k : params_.q, key));
       add_rows(
           sum,
           {is_key ? of_keys.at[0] : of_queries.at[0], is_key ? of_keys.at[1] : of_queries.at[1]},
           rows);
-      store(is_key ? params_.d_k : params_.d_q, task, i / 2, sum);
+      store(side, key, sum);
     }
   }
 
-  __device__ __forceinline__ void store(const Output& output, const SegmentTask& task, int tile,
-                                        const Tile& sum) const {
-    output.with_rows<P>(task.span, task.key_head, p_.key_dim, [&](const auto& rows) {
-      store_frags(sum, rows.from(own_ * kFragSide, tile * kKeyTile));
+  __device__ __forceinline__ void store(Side side, int key, const Tile& sum) const {
+    const Output& output = side == kKeys ? params_.d_k : params_.d_q;
+    output.with_rows<P>(task().span, task().key_head, p_.key_dim, [&](const auto& rows) {
+      store_frags(sum, rows.from(own_ * kFragSide, key));
     });
   }
 
   const BackwardParams& params_;
   const RuleProblem& p_;
   Shared& shared_;
-  SegmentStream<P> stream_;
-  const int own_;  // this warp's row of fragments: tokens 16 own_ to 16 own_ + 15
+  Stream stream_;
+  int own_;  // this warp's row of fragments: tokens 16 own_ to 16 own_ + 15
 };
 
 template <class P>
-__global__ void __launch_bounds__(kGradientThreads + kLoaderThreads, 1)
+__global__ void __launch_bounds__(SegmentStream<P>::kThreads, 1)
     segment_gradients_kernel(const __grid_constant__ BackwardParams params) {
   using Gradients = SegmentGradients<P>;
   if (const int warp = warp_id(); warp < kSegmentFrags) {
     Gradients gradients(params, warp);
     for_each_task(params.problem.forward, [&](const SegmentTask& task) { gradients.run(task); });
-  } else {
-    SegmentStream<P>(shared_storage<typename Gradients::Shared>().buffers).feed(params);
+  } else if constexpr (SegmentStream<P>::kThreads > kGradientThreads) {
+    SegmentStream<P>(params, shared_storage<typename Gradients::Shared>().buffers).feed();
   }
 }
 
@@ -448,8 +491,8 @@ template <class P>
 void start_gradients(const BackwardParams& params, const Launch& launch) {
   const int blocks = std::min(most_blocks(params.problem.forward), multiprocessors(launch.device));
   start<segment_gradients_kernel<P>>(
-      {blocks, kGradientThreads + kLoaderThreads, sizeof(typename SegmentGradients<P>::Shared)},
-      launch, params);
+      {blocks, SegmentStream<P>::kThreads, sizeof(typename SegmentGradients<P>::Shared)}, launch,
+      params);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Rounds a tensor to planes of bfloat16, laid out as [token, head, plane, column].
+// Rounds a tensor to planes of bfloat16, laid out as [token, head, plane, column]. Zeros pad
+// each row to whole pieces.
 #include "cuda/chunk/sm80/gradients/operand.cuh"
 
 #include "cuda/primitives/divisor.hpp"
@@ -12,6 +13,7 @@ struct Params {
   View<4> source;
   bool vectorizable;
   Operand copy;
+  int columns;
   int planes;
   int heads;
   Divisor tokens;
@@ -26,7 +28,7 @@ __device__ __forceinline__ void round_token(const Params& params) {
   for (int i = threadIdx.x; i < params.heads * params.vectors.value(); i += kThreads) {
     const auto [head, vector] = params.vectors.divide(i);
     const GlobalMatrix<Stored> row(params.source, params.source.offset(batch, token, head), 1,
-                                   params.copy.columns);
+                                   params.columns);
     typename GlobalMatrix<Stored>::template Raw<kVector> raw{};
     row.load(raw, 0, vector * kVector);
     const Floats<kVector> floats = row.widened(raw);
@@ -68,18 +70,18 @@ Operand make_operand(const RuleProblem& p, const View<4>& view, int heads, int c
                      char* workspace, const Launch& launch) {
   if (!view.present()) return {{workspace, DType::kBFloat16}, 0, 0, true};
   if (!needs_copy(view, planes)) {
-    return {view, 0, columns, is_vectorizable(view, view.dtype, 0) && has_aligned_rows(view, 16)};
+    return {view, 0, columns, has_whole_pieces(view, view.dtype, columns)};
   }
   const int64_t head = planes * padded(columns);
   const Operand copy{
       {workspace, DType::kBFloat16, {head * heads * p.tokens, head * heads, head, 1}},
       padded(columns),
-      columns,
+      padded(columns),
       true};
   start<round_operand_kernel>(
       {int64_t{p.batch} * p.tokens, kThreads}, launch,
-      Params{view, is_vectorizable(view, view.dtype, columns), copy, planes, heads,
-             Divisor(p.tokens), Divisor(ceil_div(columns, kVector))});
+      Params{view, is_vectorizable(view, view.dtype, columns), copy, columns, planes, heads,
+             Divisor(p.tokens), Divisor(padded(columns) / kVector)});
   return copy;
 }
 

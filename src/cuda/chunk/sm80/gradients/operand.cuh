@@ -2,15 +2,22 @@
 #pragma once
 
 #include "cuda/primitives/sm80/global_matrix.cuh"
+#include "cuda/primitives/sm80/ptx.cuh"
 #include "cuda/runtime/launch_site.hpp"
 
 namespace gdn::cuda::portable {
+
+// Whether a view has this dtype, and rows made of aligned 16-byte pieces.
+inline bool has_whole_pieces(const View<4>& view, DType dtype, int columns) {
+  return is_vectorizable(view, dtype, columns) && has_aligned_rows(view, 16) &&
+         columns * size_of(dtype) % 16 == 0;
+}
 
 struct Operand {
   View<4> view;
   int plane_stride;  // in elements
   int columns;       // zero makes the whole operand zero
-  bool aligned;      // rows are contiguous, start on 16 bytes and are under 2^28 elements apart
+  bool aligned;      // rows are made of aligned 16-byte pieces, and are under 2^28 elements apart
 };
 
 // The workspace that make_operand() needs.
@@ -53,24 +60,24 @@ class OperandRows {
       const int plane = i % P::kPlanes;
       const int across = i / P::kPlanes % kAcross * kInRow * kPiece;
       const int down = i / P::kPlanes / kAcross * kRowStep;
-      const int count = down < rows ? min(max(columns - across, 0), int{kPiece}) : 0;
-      function(target(plane, row + down, column + across), plane, down, across, count);
+      function(target(plane, row + down, column + across), plane, down, across);
     };
     // Only a copy in the workspace has two planes, and it is aligned.
     if (P::kPlanes == 2 || operand_.aligned) {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
-        with_piece(i, [&](void* piece, int plane, int down, int across, int count) {
+        with_piece(i, [&](void* piece, int plane, int down, int across) {
           char* source = reinterpret_cast<char*>(first + plane * operand_.plane_stride);
-          copy_async(shared_address(piece),
-                     stepped(source, down, 2 * static_cast<int>(row_stride)) + 2 * across,
-                     2 * count);
+          copy_async_if(shared_address(piece),
+                        stepped(source, down, 2 * static_cast<int>(row_stride)) + 2 * across,
+                        (down < rows) & (across < columns));
         });
       }
     } else {
 #pragma unroll 1
       for (int i = 0; i < kPieces; ++i) {
-        with_piece(i, [&](void* piece, int, int down, int across, int count) {
+        with_piece(i, [&](void* piece, int, int down, int across) {
+          const int count = down < rows ? columns - across : 0;
           *static_cast<uint4*>(piece) = gather_piece(
               first + down * row_stride + across * column_stride, column_stride, count);
         });

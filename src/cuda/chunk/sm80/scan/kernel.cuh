@@ -1,4 +1,4 @@
-// What the forward pass and the reverse scan share: a block that carries 64 value columns of one
+// What the forward pass and the reverse scan share: a block that carries a strip of one
 // sequence and head through its chunks, in either order.
 //
 // With c the running sum of the gate in a chunk, G_ij = exp(c_i - c_j) for i >= j, r and p the
@@ -11,121 +11,94 @@
 // The warps work on different chunks and meet at one barrier after each step:
 //
 //   warps   in step n
-//   6, 7    load chunk n + kBuffers - 1 and its gates
-//   4       T for chunk n + 1
+//   7       loads the keys of chunk n + kBuffers - 1, and values; stores the outputs of chunk n - 1
+//   6       T for chunk n, from C beta; then loads that later chunk's queries and gates
+//   4       C beta for chunk n + 1
 //   5       P for chunk n + 1
-//   0 - 3   take the transposed state through chunk n, 16 value columns each
+//   0 - 3   take the transposed state through chunk n, 16 value columns each, or 32 in a wide strip
+//
+// Warps 0 to 3 need T only after their first product, and wait for it at a second barrier.
+//
+// A wide strip forms T and P half as often, and its warps use each operand that they read from
+// shared memory twice. Both widths give the same bits.
 //
 // Chunks here are 32 or 16 tokens, which lets one warp invert alone and several buffers fit 99 KB.
 #pragma once
 
-#include <algorithm>
-
 #include "core/saved_layout.hpp"
-#include "cuda/primitives/sm80/shared_tile.cuh"
+#include "cuda/chunk/sm80/scan/strips.cuh"
+#include "cuda/chunk/sm80/transfer.cuh"
+#include "cuda/primitives/sm80/swizzled_tile.cuh"
 #include "cuda/rule/gates.cuh"
 #include "cuda/rule/inverse.cuh"
 #include "cuda/rule/operand_range.cuh"
 #include "cuda/rule/state_rows.cuh"
-#include "cuda/runtime/launch.hpp"
 
 namespace gdn::cuda::portable {
 
-inline constexpr int kStateWarps = 4;
-inline constexpr int kValueTile = kStateWarps * kFragSide;
 inline constexpr int kPipelineThreads = 8 * kWarpSize;
 
-enum PipelineWarp { kInverseWarp = kStateWarps, kScoreWarp, kGateLoader };
+enum PipelineWarp { kGramWarp = kStateWarps, kScoreWarp, kGateLoader };
 
 // Which side of C beta is on.
 enum class BetaSide { kRows, kColumns };
 
-// Some value columns of one sequence and head.
-struct Strip {
-  int first_value;
-  int head;
-  int sequence;
-};
-
-// Block (row, head, tile) takes the sequences row, row + rows, and so on: at most one for each
-// lane. Usually there is a row for each sequence. A batch of mostly empty ones has fewer, because
-// starting a block costs more than passing a sequence by.
-struct StripGrid {
-  int rows;
-
-  StripGrid(const RuleProblem& p, int device) {
-    const int busy_rows = ceil_div(4 * multiprocessors(device), p.value_heads);
-    const int worth = std::max(
-        {ceil_div(p.batch * p.tokens, kChunk), ceil_div(p.sequences, kWarpSize), busy_rows});
-    rows = std::max(p.cu_seqlens.present() ? std::min(p.sequences, worth) : p.sequences, 1);
-  }
-
-  int64_t blocks(const RuleProblem& p) const {
-    return int64_t{rows} * p.value_heads * ceil_div(p.value_dim, kValueTile);
-  }
-
-  // Without `writes_states`, an empty sequence needs nothing.
-  template <class Function>
-  __device__ __forceinline__ void for_each_strip(const RuleProblem& p, bool writes_states,
-                                                 Function run) const {
-    const int tiles = ceil_div(p.value_dim, kValueTile);
-    const int row = blockIdx.x / tiles / p.value_heads;
-    const int64_t mine = row + int64_t{rows} * lane_id();
-    const bool has_work = mine < p.sequences &&
-                          (rows == p.sequences || (p.slots.read_slot(mine) != kNoSlot &&
-                                                   (writes_states || span_of(p, mine).length > 0)));
-#pragma unroll 1
-    for (unsigned left = __ballot_sync(kAllLanes, has_work); left != 0; left &= left - 1) {
-      run(Strip{static_cast<int>(blockIdx.x % tiles * kValueTile),
-                static_cast<int>(blockIdx.x / tiles % p.value_heads),
-                row + rows * (__ffs(left) - 1)});
-    }
-  }
-};
-
-template <class Params>
-struct GridAnd {
-  Params params;
-  StripGrid grid;
-};
-
-// Calls function(std::integral_constant<int, kKeyDim>) with the least kKeyDim that holds the keys.
-template <class Function>
-void with_padded_key_dim(int key_dim, Function function) {
-  if (key_dim <= 64) return function(std::integral_constant<int, 64>{});
-  if (key_dim <= 128) return function(std::integral_constant<int, 128>{});
-  function(std::integral_constant<int, 256>{});
-}
-
-template <class P, int kKeyDim>
+// Each state warp has kRows fragments of value columns. `Extra` joins the pipeline in shared
+// memory.
+template <class P, int kKeyDim, int kRows, class Extra>
 class ChunkPipeline {
   static constexpr bool kTwoPlanes = P::kPlanes == 2;
   static constexpr int kBuffers = !kTwoPlanes ? 4 : kKeyDim > 128 ? 2 : 3;
-  enum Barrier { kStep = 1, kLoaded };
+  // Only the state warps read the values, which can therefore come a step after the keys.
+  static constexpr int kValueLag = kBuffers > 2 ? 1 : 0;
+  enum Barrier { kStep = 1, kLoaded, kInverted };
+  static constexpr int kInvertedThreads = (kStateWarps + 1) * kWarpSize;
   using Sum = GateSum<P>;
+  using Q = InversePrecision<P>;
 
  public:
-  using Operands = P;
-  using State = StateRows<P, kKeyDim / kFragSide>;
+  static constexpr int kColumns = kRows * kValueTile;
   static constexpr int kTokens = kTwoPlanes || kKeyDim > 128 ? 16 : 32;
   static constexpr int kTokenFrags = kTokens / kFragSide;
 
+  using Keys = SwizzledTile<P, kTokens, kKeyDim>;
+  // V, or dO in the reverse scan. 16-bit outputs take its place, and a loader stores them.
+  using Values = SwizzledTile<P, kTokens, kColumns>;
+
+  // The fragments of a lower triangular matrix.
+  struct Triangle {
+    StoredFrag<P> frags[kTokenFrags * (kTokenFrags + 1) / 2];
+
+    __device__ __forceinline__ StoredFrag<P>& operator()(int i, int j) { return frags[i + j]; }
+  };
+
   struct Inputs {
-    SharedTile<P, kTokens, kKeyDim> q, k;
-    SharedTile<P, kTokens, kValueTile> v;  // dO in the reverse scan
-    Sum gate_sum[kTokens];                 // c, base 2
+    Keys q, k;
+    Sum gate_sum[kTokens];  // c, base 2
     float beta[kTokens];
   };
 
+  // -C beta or -beta C, in the registers of the warp that inverts.
+  struct Lower {
+    float2 diagonal[kTokenFrags][3][kWarpSize];  // without the top right quarter
+    alignas(16) Right<Float16> corner[kWarpSize];
+  };
+
   struct Factors {
-    SharedTile<P, kTokens, kTokens> t, p;
-    float key_norm[kTokens];    // r
-    float gain[kTokens];        // beta r
-    float read[kTokens];        // r exp(c)
-    float query_norm[kTokens];  // p
-    float query[kTokens];       // scale p exp(c)
-    float write[kTokens];       // exp(c_last - c)
-    float decay;                // exp(c_last)
+    union {
+      Lower lower;
+      Triangle t;
+    };
+    Triangle p;
+    float balance[kTokens];  // D of inverse.cuh, if `is_balanced`
+    bool is_balanced;
+    alignas(16) float key_norm[kTokens];  // r
+    float gain[kTokens];                  // beta r
+    float read[kTokens];                  // r exp(c)
+    float query_norm[kTokens];            // p
+    float query[kTokens];                 // scale p exp(c)
+    float write[kTokens];                 // exp(c_last - c)
+    float decay;                          // exp(c_last)
     // For float16; see operand_range.cuh.
     int key_exponent, p_shift;
     float largest_gain;
@@ -133,20 +106,29 @@ class ChunkPipeline {
 
   struct Shared {
     Inputs inputs[kBuffers];
+    Values values[kBuffers - kValueLag];
     Factors factors[2];
+    Extra extra;
   };
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
 
-  __device__ __forceinline__ static Inputs& inputs(int step) {
+  __device__ __forceinline__ static Inputs& inputs(uint32_t step) {
     return shared_storage<Shared>().inputs[step % kBuffers];
   }
-  __device__ __forceinline__ static Factors& factors(int step) {
+  __device__ __forceinline__ static Values& values(uint32_t step) {
+    return shared_storage<Shared>().values[step % (kBuffers - kValueLag)];
+  }
+  __device__ __forceinline__ static Factors& factors(uint32_t step) {
     return shared_storage<Shared>().factors[step % 2];
   }
 
+  __device__ __forceinline__ static Extra& extra() { return shared_storage<Shared>().extra; }
+
   __device__ __forceinline__ static void end_step() { barrier_sync(kStep, kPipelineThreads); }
 
-  // A state warp calls this once, and then end_step() after each chunk.
+  __device__ __forceinline__ static void await_t() { barrier_sync(kInverted, kInvertedThreads); }
+
+  // A state warp calls this once, and then await_t() and end_step() for each chunk.
   __device__ __forceinline__ static void await_first_chunk() {
     if constexpr (kBuffers > 2) end_step();
     end_step();
@@ -155,19 +137,32 @@ class ChunkPipeline {
   // The whole work of a state warp that has no columns.
   __device__ __forceinline__ static void idle_warp(int steps) {
     await_first_chunk();
-    for (int step = 0; step < steps; ++step) end_step();
+    for (int step = 0; step < steps; ++step) {
+      await_t();
+      end_step();
+    }
   }
 
-  // A loader's whole work; load(n) fills its part of inputs(n).
-  template <class Function>
-  __device__ __forceinline__ static void loader_warp(int steps, Function load) {
+  // A loader's whole work. load(n) fills its part of inputs(n). The loader that has the values also
+  // calls load_values(n) to fill values(n), and store(n) once the state warps have left them.
+  // The other one inverts.
+  template <class Load, class LoadValues, class Store>
+  __device__ __forceinline__ static void loader_warp(int steps, bool has_values, Load load,
+                                                     LoadValues load_values, Store store) {
     // Step -1 prepares the first chunk; step -2, if there are buffers for it, loads it.
-    for (int ahead = 0; ahead < steps + kBuffers - 1; ++ahead) {
+#pragma unroll 1
+    for (int ahead = 0;; ++ahead) {
+      const int step = ahead - (kBuffers - 1);
+      if (!has_values && step >= 0 && step < steps) invert(factors(step));
       if (ahead < steps) load(ahead);
+      if (has_values && step > 0) store(step - 1);
+      if (step == steps) return;
+      if (const int next = ahead - kValueLag; has_values && next >= 0 && next < steps)
+        load_values(next);
       commit_copies();
       wait_for_copies<(kBuffers > 3 ? kBuffers - 3 : 0)>();
       await_loads_of_this_step();
-      if (const int step = ahead - (kBuffers - 1); step >= -2) end_step();
+      if (step >= -2) end_step();
     }
   }
 
@@ -191,39 +186,25 @@ class ChunkPipeline {
     }
   }
 
-  // Fills t, key_norm, gain and read. This warp sets the pace, so it does not wait to learn whether
-  // the inverse needs balancing, and starts again if it does.
+  // Fills lower, balance, key_norm, gain and read.
   template <BetaSide kSide>
-  __device__ __forceinline__ static void form_t(const RuleProblem& p, const Inputs& in,
-                                                Factors& out) {
-    const float largest = form_t_with<kSide, false>(p, in, out);
-    if constexpr (!kTwoPlanes) {
-      if (__any_sync(kAllLanes, !p.normalize_qk & (largest > kLargestUnbalanced)))
-        form_t_with<kSide, true>(p, in, out);
-    }
-  }
-
-  // Returns this lane's share of the largest |k|^2 and |beta|.
-  template <BetaSide kSide, bool kBalances>
-  __device__ __forceinline__ static float form_t_with(const RuleProblem& p, const Inputs& in,
-                                                      Factors& out) {
+  __device__ __forceinline__ static void form_lower(const RuleProblem& p, const Inputs& in,
+                                                    Factors& out) {
     Frag16 gram[kTokenFrags][kTokenFrags] = {};
     multiply_tiles<1>(gram, in.k, in.k);
     float largest = fabsf(in.beta[lane_id() % kTokens]);
 #pragma unroll
-    for (int i = 0; i < kTokenFrags; ++i)
-      largest = fmaxf(largest, largest_near_diagonal(gram[i][i]));
-    if constexpr (kBalances) balance<kSide>(gram, out);
-    const auto unbalanced = [&](const Frag16& frag, int i, int j) {
-      return kBalances ? balanced<true>(frag, i, j, [&](int at) { return out.read[at]; }) : frag;
-    };
-#pragma unroll
     for (int i = 0; i < kTokenFrags; ++i) {
+      largest = fmaxf(largest, largest_near_diagonal(gram[i][i]));
       const auto norm =
           p.normalize_qk ? norm_factors(diagonal_of(gram[i][i])) : AlongRows(1.F, 1.F);
       norm.store(out.key_norm + i * kFragSide);
       (norm * AlongRows<float>(in.beta + i * kFragSide)).store(out.gain + i * kFragSide);
     }
+    const bool balances =
+        !kTwoPlanes && __any_sync(kAllLanes, !p.normalize_qk & (largest > kLargestUnbalanced));
+    if (balances) balance<kSide>(gram, out);
+    if (lane_id() == 0) out.is_balanced = balances;
     __syncwarp();
 
     const float* of_rows = kSide == BetaSide::kRows ? out.gain : out.key_norm;
@@ -232,32 +213,28 @@ class ChunkPipeline {
       const auto factor = AlongRows<float>(of_rows + i * kFragSide) * AlongRows(-1.F, -1.F);
       return scaled_columns(decayed(gram[i][j], in, i, j, factor), of_columns + j * kFragSide);
     };
-    using Q = InversePrecision<P>;
-    Frag16 inverse[kTokenFrags];
+    Frag16 diagonal[kTokenFrags];
 #pragma unroll
-    for (int i = 0; i < kTokenFrags; ++i) inverse[i] = invert_unit_lower<Q>(negated_lower(i, i));
-    if constexpr (kTokenFrags == 2) {
-      const Frag16 partial =
-          multiply(to_left<Q>(inverse[1]), to_right(to_left<Q>(negated_lower(1, 0))));
-      out.t.store(
-          kFragSide, 0,
-          unbalanced(multiply(to_left<Q>(partial), to_right(to_left<Q>(inverse[0]))), 1, 0));
+    for (int i = 0; i < kTokenFrags; ++i) diagonal[i] = negated_lower(i, i);
+    if constexpr (kTokenFrags == 2)
+      out.lower.corner[lane_id()] = to_right(to_left<Q>(negated_lower(1, 0)));
+#pragma unroll
+    for (int i = 0; i < 3 * kTokenFrags; ++i) {
+      const float* pair = diagonal[i / 3].x + (i % 3 == 2 ? 6 : i % 3 * 2);
+      out.lower.diagonal[i / 3][i % 3][lane_id()] = {pair[0], pair[1]};
     }
-#pragma unroll
-    for (int i = 0; i < kTokenFrags; ++i)
-      out.t.store(i * kFragSide, i * kFragSide, unbalanced(inverse[i], i, i));
+    const int token = lane_id() % kTokens;
     if constexpr (kNeedsShifts<P>) {
-      out.key_exponent = kBalances ? max(warp_exponent(out.read[lane_id() % kTokens]), 0) : 0;
-      out.largest_gain = warp_largest(fabsf(out.gain[lane_id() % kTokens]));
+      const int key_exponent = balances ? max(warp_exponent(out.balance[token]), 0) : 0;
+      const float largest_gain = warp_largest(fabsf(out.gain[token]));
+      if (lane_id() == 0) out.key_exponent = key_exponent;
+      if (lane_id() == 0) out.largest_gain = largest_gain;
     }
-    __syncwarp();
-    if (const int token = lane_id(); token < kTokens) {
+    if (lane_id() < kTokens)
       out.read[token] = out.key_norm[token] * fast_exp2(static_cast<float>(in.gate_sum[token]));
-    }
-    return largest;
   }
 
-  // Fills p, query_norm, query, write and decay.
+  // Fills p, query_norm and query.
   __device__ __forceinline__ static void form_p(const RuleProblem& p, const Inputs& in,
                                                 Factors& out) {
     Frag16 scores[kTokenFrags][kTokenFrags] = {};
@@ -284,35 +261,96 @@ class ChunkPipeline {
 #pragma unroll
     for (int i = 0; i < kTokenFrags; ++i) {
 #pragma unroll
-      for (int j = 0; j <= i; ++j)
-        out.p.store(i * kFragSide, j * kFragSide, scaled(scores[i][j], factor));
+      for (int j = 0; j <= i; ++j) out.p(i, j).store(scaled(scores[i][j], factor));
     }
     __syncwarp();
     if (const int token = lane_id(); token < kTokens) {
       const float from_start = fast_exp2(static_cast<float>(in.gate_sum[token]));
       out.query[token] = p.scale * out.query_norm[token] * from_start;
-      out.write[token] =
-          fast_exp2(static_cast<float>(in.gate_sum[kTokens - 1] - in.gate_sum[token]));
-      if (token == kTokens - 1) out.decay = from_start;
     }
   }
 
+  // Fills write and decay.
+  __device__ __forceinline__ static void form_decays(const Inputs& in, Factors& out) {
+    if (const int token = lane_id(); token < kTokens) {
+      const Sum last = in.gate_sum[kTokens - 1];
+      out.write[token] = fast_exp2(static_cast<float>(last - in.gate_sum[token]));
+      if (token == 0) out.decay = fast_exp2(static_cast<float>(last));
+    }
+  }
+
+  // A token multiplies the state by exp(g) (I - beta k k^T), whose norm is at most
+  // exp(g) max(1, |1 - beta |k|^2|). The lanes' results add up to log2 of the chunk's product of
+  // those. The reverse scan multiplies by the transposes.
+  __device__ __forceinline__ static float gain_bound(const RuleProblem& p, const Inputs& in) {
+    float square = 1.0F;
+    if (!p.normalize_qk) {
+      Frag16 gram[kTokenFrags][kTokenFrags] = {};
+      multiply_tiles<0>(gram, in.k, in.k);
+#pragma unroll
+      for (int i = 0; i < kTokenFrags; ++i) {
+        const AlongRows<float> diagonal = diagonal_of(gram[i][i]);
+        if (lane_id() % 4 / 2 == i) square = lane_id() % 2 == 0 ? diagonal.at[0] : diagonal.at[1];
+      }
+    }
+    const int token = lane_id() % 4 * 8 + lane_id() / 4;
+    const float stretch = token < kTokens ? fabsf(1.0F - in.beta[token] * square) : 0.0F;
+    return (stretch <= 1.0F ? 0.0F : __log2f(stretch)) +
+           (token == 0 ? static_cast<float>(in.gate_sum[kTokens - 1]) : 0.0F);
+  }
+
  private:
-  // Balances the Gram matrix, and leaves D in out.read.
-  template <BetaSide kSide>
-  __device__ __forceinline__ static void balance(Frag16 (&gram)[kTokenFrags][kTokenFrags],
-                                                 Factors& out) {
+  // Replaces lower with t, and tells the state warps.
+  __device__ __forceinline__ static void invert(Factors& factors) {
+    Frag16 t[kTokenFrags][kTokenFrags];
+#pragma unroll
+    for (int i = 0; i < kTokenFrags; ++i) {
+      const auto& quarters = factors.lower.diagonal[i];
+      const float2 top = quarters[0][lane_id()];
+      const float2 left = quarters[1][lane_id()];
+      const float2 right = quarters[2][lane_id()];
+      t[i][i] = {{top.x, top.y, left.x, left.y, 0, 0, right.x, right.y}};
+    }
+    const Right<Float16> corner =
+        kTokenFrags == 2 ? factors.lower.corner[lane_id()] : Right<Float16>{};
+    const bool is_balanced = !kTwoPlanes && factors.is_balanced;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kTokenFrags; ++i)
-      balance_of(gram[i][i], kSide == BetaSide::kRows).store(out.read + i * kFragSide);
-    __syncwarp();
+    for (int i = 0; i < kTokenFrags; ++i) t[i][i] = invert_unit_lower<Q>(t[i][i]);
+    if constexpr (kTokenFrags == 2) {
+      const Frag16 partial = multiply(to_left<Q>(t[1][1]), corner);
+      t[1][0] = multiply(to_left<Q>(partial), to_right(to_left<Q>(t[0][0])));
+    }
+    if (is_balanced) rebalance<true>(t, factors);
+#pragma unroll
+    for (int i = 0; i < kTokenFrags; ++i) {
+#pragma unroll
+      for (int j = 0; j <= i; ++j) factors.t(i, j).store(t[i][j]);
+    }
+    barrier_arrive(kInverted, kInvertedThreads);
+  }
+
+  template <bool kUndo>
+  __device__ __forceinline__ static void rebalance(Frag16 (&frags)[kTokenFrags][kTokenFrags],
+                                                   const Factors& factors) {
 #pragma unroll
     for (int i = 0; i < kTokenFrags; ++i) {
 #pragma unroll
       for (int j = 0; j <= i; ++j)
-        gram[i][j] = balanced<false>(gram[i][j], i, j, [&](int at) { return out.read[at]; });
+        frags[i][j] =
+            balanced<kUndo>(frags[i][j], i, j, [&](int at) { return factors.balance[at]; });
     }
+  }
+
+  // Finds D, and balances the Gram matrix.
+  template <BetaSide kSide>
+  __device__ __forceinline__ static void balance(Frag16 (&gram)[kTokenFrags][kTokenFrags],
+                                                 Factors& out) {
+#pragma unroll
+    for (int i = 0; i < kTokenFrags; ++i)
+      balance_of(gram[i][i], kSide == BetaSide::kRows).store(out.balance + i * kFragSide);
+    __syncwarp();
+    rebalance<false>(gram, out);
   }
 
   // With two buffers, a chunk is prepared in the step that loads it.
@@ -334,8 +372,7 @@ class ChunkPipeline {
   // The fragments of a b^T from the diagonal to kBand below it.
   template <int kBand>
   __device__ __forceinline__ static void multiply_tiles(Frag16 (&product)[kTokenFrags][kTokenFrags],
-                                                        const SharedTile<P, kTokens, kKeyDim>& a,
-                                                        const SharedTile<P, kTokens, kKeyDim>& b) {
+                                                        const Keys& a, const Keys& b) {
 #pragma unroll
     for (int column = 0; column < kKeyDim; column += kFragSide) {
       Right<P> right[kTokenFrags];

@@ -22,11 +22,23 @@ class Copier {
   __device__ __forceinline__ void load_keys(Buffer& buffer, const Task& task, int chunk) const {
     if (!params_.aligned_inputs) return gather_chunk(buffer, task, chunk);
     as_copier([&] {
+      if (buffer.outgoing == Outgoing::kSent) return;
       if (kOutputs && buffer.outgoing == Outgoing::kState) empty(buffer);
-      const Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
-      buffer.kq.load<kKeyTiles>(params_, at, needs_queries(task, chunk), buffer.loaded,
-                                kEvictNormally);
-      if (kOutputs && buffer.outgoing == Outgoing::kOutput) send_output(buffer);
+      start_keys(buffer, task, chunk);
+    });
+  }
+
+  // For this producer's next chunk: does the same if the phase of `done` with this parity is
+  // already over, and otherwise brings the keys and queries as far as L2.
+  __device__ __forceinline__ void look_ahead(Buffer& buffer, uint32_t parity, const Task& task,
+                                             int chunk) const {
+    as_copier([&] {
+      if (!params_.aligned_inputs || chunk >= task.end_chunk) return;
+      if (chunk < task.first_chunk + 2 || !buffer.done.is_over(parity) ||
+          buffer.outgoing == Outgoing::kState)
+        return prefetch(task, chunk);
+      start_keys(buffer, task, chunk);
+      buffer.outgoing = Outgoing::kSent;
     });
   }
 
@@ -40,20 +52,6 @@ class Copier {
       load_box(&buffer.v[0], params_.v, at, buffer.t_ready);
       load_box(&buffer.v[1], params_.v, next_tile(at), buffer.t_ready);
       expect_output(buffer, task, chunk, at);
-    });
-  }
-
-  // Brings a later chunk's keys and queries as far as L2.
-  __device__ __forceinline__ void prefetch(const Task& task, int chunk) const {
-    as_copier([&] {
-      if (!params_.aligned_inputs || chunk >= task.end_chunk) return;
-      const bool queries = needs_queries(task, chunk);
-      Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
-#pragma unroll
-      for (int i = 0; i < kKeyTiles; ++i, at.at[0] += kTileSide) {
-        prefetch_box(params_.k, at);
-        if (queries) prefetch_box(params_.q, at);
-      }
     });
   }
 
@@ -103,6 +101,22 @@ class Copier {
     __syncwarp();
   }
 
+  __device__ __forceinline__ void start_keys(Buffer& buffer, const Task& task, int chunk) const {
+    const Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
+    buffer.kq.load<kKeyTiles>(params_, at, needs_queries(task, chunk), buffer.loaded,
+                              kEvictNormally);
+    if (kOutputs && buffer.outgoing == Outgoing::kOutput) send_output(buffer);
+  }
+
+  __device__ __forceinline__ void prefetch(const Task& task, int chunk) const {
+    Coordinates at = tile_of(task, chunk, task.unit.key_head, 0);
+#pragma unroll
+    for (int i = 0; i < kKeyTiles; ++i, at.at[0] += kTileSide) {
+      prefetch_box(params_.k, at);
+      if (needs_queries(task, chunk)) prefetch_box(params_.q, at);
+    }
+  }
+
   __device__ __forceinline__ static Coordinates next_tile(Coordinates at) {
     at.at[0] += kTileSide;
     return at;
@@ -122,10 +136,10 @@ class Copier {
 
   __device__ __forceinline__ static void expect_output(Buffer& buffer, const Task& task, int chunk,
                                                        Coordinates at) {
-    if (!kOutputs) return;
     at.at[0] = task.unit.first_value;
-    buffer.outgoing = chunk >= task.first_output_chunk ? Outgoing::kOutput : Outgoing::kNothing;
-    buffer.destination = at;
+    buffer.outgoing =
+        kOutputs && chunk >= task.first_output_chunk ? Outgoing::kOutput : Outgoing::kNothing;
+    if (kOutputs) buffer.destination = at;
   }
 
   __device__ __forceinline__ void send_output(Buffer& buffer) const {

@@ -74,6 +74,11 @@ class FactorMaker {
     wgmma_commit();
   }
 
+  // Over the warp, the largest of these is that of its keys' squared lengths.
+  __device__ __forceinline__ float largest_square(const Frag16 (&gram)[kTileFrags]) const {
+    return largest_near_diagonal(own_diagonal(gram));
+  }
+
   // Whether the inverse needs balancing. The whole warpgroup calls this, and gets one answer.
   __device__ __forceinline__ bool needs_balancing(const Buffers& buffers,
                                                   const Frag16 (&gram)[kTileFrags]) const {
@@ -99,9 +104,11 @@ class FactorMaker {
     if (warp_ != 1 && warp_ != 2) return;
     const int token = (warp_ - 1) * kWarpSize + lane_id();
     float sums[2] = {};
+#pragma unroll 1
+    for (int half = 0; half < kKeyFrags / kTileFrags; ++half) {
 #pragma unroll
-    for (int column = 0; column < kKeyFrags * kFragSide; column += 8) {
-      add_squares(sums, buffers.kq.half[column / kTileSide].q.piece_at(token, column % kTileSide));
+      for (int column = 0; column < kTileSide; column += 8)
+        add_squares(sums, buffers.kq.half[half].q.piece_at(token, column));
     }
     const float norm = norm_factor(sums[0] + sums[1]);
     buffers.query_norm(token) = norm;
@@ -122,6 +129,10 @@ class FactorMaker {
     if (kReversed && with_outputs && source.unit.first_value == 0) {
       pass_factors_on(buffers, source, chunk, norm);
       __syncwarp();
+    }
+    if (kReversed && lane_id() < kFragSide) {
+      float& beta = buffers.factors.beta[warp_ * kFragSide + lane_id()];
+      if (fabsf(beta) < kLeastAppliedBeta) beta = 1.0F;
     }
     const AlongRows<float> factor = norm * AlongRows<float>(p_.scale, p_.scale);
     wgmma_await<0>(scores);

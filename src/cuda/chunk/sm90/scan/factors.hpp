@@ -11,7 +11,7 @@ struct alignas(16) ChunkFactors {
   Tile t, p;
 
   float gate_sum[kChunk];  // c, base 2
-  float beta[kChunk];
+  float beta[kChunk];      // in reverse, it ends as the factor of X in d_v
   // The gate warp leaves r out of these, and p out of `query`; the producer multiplies them in.
   enum KeyVector {
     kColumns,      // of C and P: r beta, or in reverse r

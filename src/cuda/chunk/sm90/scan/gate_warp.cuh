@@ -50,39 +50,72 @@ struct GateWarp {
 
   __device__ __forceinline__ void begin(const RuleProblem& p, const Task& task, int chunk) const {
     __syncwarp();
+    if (lane_id() < 2) {
+      const View<3>& view = lane_id() == 0 && p.g.present() ? p.g : p.beta;
+      const int64_t first = view.offset(task.span.batch, task.span.begin, task.unit.head);
+      state.columns[lane_id()] = {static_cast<const char*>(view.data) + first * bytes_of(view),
+                                  view.stride[1] * bytes_of(view)};
+    }
     if (lane_id() == 0) state.reader = GateReader(p, task.span, task.unit.head);
     __syncwarp();
-    fetch(p, chunk);
+    fetch(p, task, chunk);
   }
 
   template <bool kReversed>
-  __device__ __forceinline__ void park(const RuleProblem& p, int chunk) const {
-    const GateReader reader = state.reader;
+  __device__ __forceinline__ void park(const RuleProblem& p, const Task& task, int chunk) const {
     const int token = chunk * kChunk + 2 * lane_id();
     wait_for_copies<0>();
-    const RawGates raw[2] = {reader.fetched(p, token, landing(0), landing(2)),
-                             reader.fetched(p, token + 1, landing(1), landing(3))};
-    state.lanes[lane_id()] = sum_gates(p, reader, raw);
-    __syncwarp();
-    fetch(p, kReversed ? chunk - 2 : chunk + 2);
+    const auto bits = [&](int column, int i) {
+      const uint32_t before = offset_in_piece(element(task, column, token + i));
+      return reinterpret_cast<const uint32_t*>(&landing(column, i))[before / 4] >> before % 4 * 8;
+    };
+    const auto gates_of = [&](int i) {
+      const uint32_t g = bits(0, i);
+      return RawGates{p.g.present() ? g : 0, bits(1, i), token + i < task.span.length};
+    };
+    const RawGates raw[2] = {gates_of(0), gates_of(1)};
+    state.lanes[lane_id()] = sum_gates(p, state.reader, raw);
+    fetch(p, task, kReversed ? chunk - 2 : chunk + 2);
   }
 
   __device__ __forceinline__ LaneGates parked() const { return state.lanes[lane_id()]; }
 
  private:
-  // Starts the loads for park(chunk).
-  __device__ __forceinline__ void fetch(const RuleProblem& p, int chunk) const {
-    const GateReader reader = state.reader;
+  __device__ __forceinline__ static int bytes_of(const View<3>& view) {
+    return view.dtype == DType::kFloat32 ? 4 : 2;
+  }
+
+  __device__ __forceinline__ static uint32_t offset_in_piece(const char* element) {
+    return reinterpret_cast<uintptr_t>(element) % sizeof(uint4);
+  }
+
+  // Branches would cost more than loads, so a token outside the sequence stands for its last.
+  __device__ __forceinline__ const char* element(const Task& task, int column,
+                                                 uint32_t token) const {
+    const auto [first, step] = state.columns[column];
+    return first + min(token, static_cast<uint32_t>(task.span.length - 1)) * step;
+  }
+
+  // Starts the loads for park(chunk). Each element comes in the aligned 16 bytes around it, which
+  // bypass L1.
+  __device__ __forceinline__ void fetch(const RuleProblem& p, const Task& task, int chunk) const {
+    const char* sources[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sources[i] = element(task, i / 2, chunk * kChunk + 2 * lane_id() + i % 2);
     wait_for_copies<0>();
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      reader.fetch(p, chunk * kChunk + 2 * lane_id() + i, landing(i), landing(2 + i));
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t before = offset_in_piece(sources[i]);
+      const int bytes = i < 2 && p.g.present() ? bytes_of(p.g) : bytes_of(p.beta);
+      copy_async(shared_address(&landing(i / 2, i % 2)), sources[i] - before, before + bytes);
+    }
     commit_copies();
   }
 
   // The top right quarter of a scratch tile lies above the diagonal, and so is unused.
-  __device__ __forceinline__ uint4& landing(int index) const {
-    return scratch.piece_at(lane_id(), kTileSide / 2 + 8 * index);
+  __device__ __forceinline__ uint4& landing(int column, int i) const {
+    return scratch.piece_at(lane_id(), kTileSide / 2 + 8 * (2 * column + i));
   }
 };
 

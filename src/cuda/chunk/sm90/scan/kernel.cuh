@@ -78,6 +78,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     cudaTriggerProgrammaticLaunchCompletion();  // for the repair, or the short sequences
   if (!params.repairs) prefetch_maps(params);
   shared.init_barriers();
+  if (threadIdx.x == 0) tasks.init_barriers();
   if (kPass == Pass::kReverse && blockIdx.x == 0 && threadIdx.x == 0) *params.next_item = 0;
   if (!tasks.set_up(params, shared.line)) return;
   __syncthreads();
@@ -90,15 +91,13 @@ __global__ void __launch_bounds__(kThreads, 1)
                               gridDim.x * kStateWarps);
     }
     StateConsumer<P, kKeyFrags, kPass, Buffer> consumer(params, shared.buffers, warp);
-    tasks.for_each(
-        params, [&](const Task& task) { consumer.find_first_state(task); },
-        [&](const Task& task) { consumer.run_chunks(task); });
+    tasks.take_each([&](const Task& task) { consumer.find_first_state(task); },
+                    [&](const Task& task) { consumer.run_chunks(task); });
   } else {
     shrink_registers<kProducerRegisters>();
     ChunkProducer<P, kKeyFrags, true, kPass == Pass::kReverse> producer(params, shared.buffers,
                                                                         shared.gates, warp);
-    tasks.for_each(
-        params, [&](const Task& task) { producer.run(task); }, [](const Task&) {});
+    tasks.find_each(params, [&](const Task& task) { producer.run(task); });
     producer.drain();
     wait_for_copies<0>();
     cudaGridDependencySynchronize();  // the stream's next work must not overtake the summary kernel
@@ -107,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 struct SummaryWork {
   Pieces pieces;
-  TaskSlots tasks;
+  TaskSlots<> tasks;
 };
 
 // Blocks 2 i and 2 i + 1 find N and M of the same pieces, and so read the same keys together.
@@ -122,10 +121,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   // From here on the plan is complete, and the scan may read it without waiting.
   cudaTriggerProgrammaticLaunchCompletion();
   if (!shared.work.pieces.plan(params)) return;
-
   constexpr int kSpareRegisters = 8;  // since these consumers form no outputs
   const Pieces& pieces = shared.work.pieces;
-  TaskSlots& tasks = shared.work.tasks;
+  TaskSlots<>& tasks = shared.work.tasks;
 
   if (const int warp = warp_id(); warp < kStateWarps) {
     grow_registers<kConsumerRegisters - kSpareRegisters>();

@@ -1,17 +1,12 @@
 // What the host hands to the kernels that run the recurrence.
 #pragma once
 
+#include "cuda/chunk/sm90/pass.hpp"
 #include "cuda/chunk/sm90/relay/ring.cuh"
 #include "cuda/chunk/sm90/schedule/workspace.cuh"
 #include "cuda/decode/short_sequences.hpp"
 
 namespace gdn::cuda::hopper {
-
-enum class Pass {
-  kForward,
-  kSaving,   // forward, and it fills the saved layout
-  kReverse,  // the state's gradient, from a sequence's last chunk to its first
-};
 
 // What the reverse pass learns of a chunk's tokens, for the gradient kernel. The symbols are those
 // of kernel.cuh.

@@ -23,8 +23,9 @@ inline constexpr int kCopierWarp = 1;
 inline constexpr int kInverseBarriers = 1;
 inline constexpr int kProducerBarriers = kInverseBarriers + kBuffers;
 
-// What a buffer holds for device memory once the consumers are done with it.
-enum class Outgoing { kNothing, kOutput, kState };
+// What a buffer holds for device memory once the consumers are done with it. kSent: that is on its
+// way, and so are the next keys.
+enum class Outgoing { kNothing, kOutput, kState, kSent };
 
 struct KeysAndQueries {
   struct {
@@ -70,6 +71,8 @@ struct alignas(1024) Buffer {
 
   __device__ __forceinline__ void await_t(uint32_t parity) { t_ready.wait(parity); }
   __device__ __forceinline__ void await_p(uint32_t parity) { p_ready.wait(parity); }
+  // Returns at once. ptxas moves no arithmetic past its branch.
+  __device__ __forceinline__ void await_again(uint32_t parity) { p_ready.wait(parity); }
 
   // Steps that bring no chunk use everything before `outgoing` as a whole.
   __device__ __forceinline__ StateImage& state() { return *reinterpret_cast<StateImage*>(this); }
@@ -83,8 +86,15 @@ struct alignas(16) LaneGates {
   float2 betas;
 };
 
+// The elements of g or beta that belong to one sequence and head.
+struct GateColumn {
+  const char* first;
+  int64_t step;  // in bytes
+};
+
 struct ParkedGates {
   LaneGates lanes[kWarpSize];
+  alignas(16) GateColumn columns[2];  // g, beta
   GateReader reader;
 };
 
@@ -107,6 +117,8 @@ struct Task : ChunkSource {
 
   Start start;
   Sequel sequel;
+  bool watches_keys;  // from watched_chunk on, the plan took them to have length one
+  uint8_t parity;     // flips with each of a block's tasks
   int16_t first_summary;
   int16_t end_summary;
   int source;  // the slot of kInitialState, or the block whose stash has it
@@ -138,21 +150,37 @@ struct Task : ChunkSource {
   }
 };
 
-// Registers are too scarce to hold a task, so each warp keeps its own in shared memory.
+// Called by a whole warp.
+__device__ __forceinline__ void copy_task(Task& to, const Task& from) {
+  constexpr int kWords = sizeof(Task) / sizeof(int);
+  static_assert(kWords <= kWarpSize);
+  __syncwarp();
+  if (lane_id() < kWords)
+    reinterpret_cast<int*>(&to)[lane_id()] = reinterpret_cast<const int*>(&from)[lane_id()];
+  __syncwarp();
+}
+
+// Registers are too scarce to hold a task, so each warp from kFirstWarp on keeps its own in shared
+// memory.
+template <int kFirstWarp = 0>
 class TaskSlots {
  public:
-  __device__ __forceinline__ const Task& held() const { return slots_[warp_id()]; }
+  __device__ __forceinline__ const Task& held() { return slot(); }
 
   __device__ __forceinline__ const Task& hold(const Task& task) {
-    Task& slot = slots_[warp_id()];
+    Task& mine = slot();
     __syncwarp();
-    if (lane_id() == 0) slot = task;
+    if (lane_id() == 0) mine = task;
     __syncwarp();
-    return slot;
+    return mine;
   }
 
+  __device__ __forceinline__ void copy(const Task& shared) { copy_task(slot(), shared); }
+
  private:
-  Task slots_[kThreads / kWarpSize];
+  __device__ __forceinline__ Task& slot() { return slots_[warp_id() - kFirstWarp]; }
+
+  Task slots_[kThreads / kWarpSize - kFirstWarp];
 };
 
 // The whole of a sequence, for no unit yet, from a zero state and with no state written.
@@ -175,6 +203,11 @@ __device__ __forceinline__ Task chain_task(const ScanParams& params, int chain, 
   return task;
 }
 
+// The window that starts in this block's stretch.
+__device__ __forceinline__ Window& watched_window(const ScanParams& params) {
+  return params.workspace->windows[blockIdx.x + params.teams.size.value()];
+}
+
 __device__ __forceinline__ void prefetch_maps(const ScanParams& params) {
   if (warp_id() == 2 && params.aligned_inputs && is_elected()) {
     prefetch_map(params.k);
@@ -193,6 +226,11 @@ class Cursor {
   __device__ __forceinline__ int index() const { return step_ - kBuffers * parity(); }
   __device__ __forceinline__ uint32_t parity() const { return step_ >= kBuffers; }
   __device__ __forceinline__ int producer() const { return step_ % 2; }
+  __device__ __forceinline__ Cursor two_steps_on() const {
+    Cursor later;
+    later.step_ = step_ + 2 - (step_ + 2 < 2 * kBuffers ? 0 : 2 * kBuffers);
+    return later;
+  }
   __device__ __forceinline__ void advance() { step_ = step_ == 2 * kBuffers - 1 ? 0 : step_ + 1; }
 
  private:

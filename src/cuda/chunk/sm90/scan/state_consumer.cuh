@@ -128,29 +128,35 @@ class StateConsumer {
     leave(buffer);
   }
 
-  // Z = Z diag(kept) + N + Z M. The sum is formed in a unit, one for each row, in which the
-  // product's operands fit float16.
+  // Z = Z diag(kept) + N + Z M. In float16 the sum is formed in a unit, one for each row, in which
+  // the product's operands fit.
   __device__ __forceinline__ void fold() {
     Buffer& buffer = buffers_[cursor_.index()];
     wait_for_whole_step(buffer);
     const Summary& summary = buffer.summary();
-    const int of_keys = exponent_of(summary.m_scales[lane_id() % kKeyFrags]);
-    const int of_m = max(__reduce_max_sync(kAllLanes, of_keys), -kLargestGain);
-    const AlongRows<float> n_scale(summary.n_scales + warp_ * kFragSide);
-    Exponents unit = row_exponents(state_.z);
+    Exponents unit = unshifted();
+    AlongRows<float> to_unit(1.0F, 1.0F);
+    AlongRows<float> of_n(1.0F, 1.0F);
+    if constexpr (kNeedsShifts<P>) {
+      const int of_keys = exponent_of(summary.m_scales[lane_id() % kKeyFrags]);
+      const int of_m = max(__reduce_max_sync(kAllLanes, of_keys), -kLargestGain);
+      const AlongRows<float> n_scale(summary.n_scales + warp_ * kFragSide);
+      unit = row_exponents(state_.z);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      unit.at[i] =
-          min(max(max(unit.at[i] + of_m, exponent_of(n_scale.at[i]) - kLargestGain), -126), 126);
+      for (int i = 0; i < 2; ++i) {
+        unit.at[i] =
+            min(max(max(unit.at[i] + of_m, exponent_of(n_scale.at[i]) - kLargestGain), -126), 126);
+      }
+      to_unit = reshift(unshifted(), unit);
+      of_n = n_scale * to_unit;
     }
-    const AlongRows<float> to_unit = reshift(unshifted(), unit);
-    const AlongRows<float> of_n = n_scale * to_unit;
-    Left<Float16> z[kKeyTiles][kTileFrags];
+    Left<P> z[kKeyTiles][kTileFrags];
 #pragma unroll
     for (int j = 0; j < kKeyFrags; ++j) {
       const Frag16 held = scaled_rows(state_.z[j], to_unit);
-      z[j / kTileFrags][j % kTileFrags] = to_left<Float16>(scaled(held, summary.m_scales[j]));
-      const Frag16 added = to_frag(summary.n[warp_][j].left<Float16>());
+      z[j / kTileFrags][j % kTileFrags] =
+          to_left<P>(scaled(held, kNeedsShifts<P> ? summary.m_scales[j] : 1.0F));
+      const Frag16 added = to_frag(summary.n[warp_][j].left<P>());
       const AlongColumns<float> kept(summary.kept + j * kFragSide);
       state_.z[j] = make_frag([&](int e) { return kept[e] * held.x[e] + of_n[e] * added.x[e]; });
     }
@@ -161,7 +167,7 @@ class StateConsumer {
     wgmma_commit();
     wgmma_await<0>(state_.z, z);
     leave(buffer);
-    multiply_rows(state_.z, reshift(unit, unshifted()));
+    if constexpr (kNeedsShifts<P>) multiply_rows(state_.z, reshift(unit, unshifted()));
   }
 
   // `decay` is the product of the run's decays.
@@ -177,6 +183,7 @@ class StateConsumer {
     for (float& entry : kept.at) entry = entry > decay / 2 ? decay : 0.0F;
     kept.store(summary.kept + warp_ * kFragSide);
     add_to_diagonal(kept * AlongRows(-1.0F, -1.0F));
+    if (!kNeedsShifts<P>) return store_rows(summary.m, {1.0F, 1.0F});
     const AlongRows<float> of_rows = magnitudes();
     const float scale = power_of_two(warp_exponent(fmaxf(of_rows.at[0], of_rows.at[1])));
     if (lane_id() == 0) summary.m_scales[warp_] = scale;
@@ -184,6 +191,7 @@ class StateConsumer {
   }
 
   __device__ __forceinline__ void store_n(Summary& summary) const {
+    if (!kNeedsShifts<P>) return store_rows(summary.n, {1.0F, 1.0F});
     const AlongRows<float> scales = magnitudes();
     scales.store(summary.n_scales + warp_ * kFragSide);
     store_rows(summary.n, scales);
@@ -193,7 +201,8 @@ class StateConsumer {
                                              const AlongRows<float>& scales) const {
 #pragma unroll
     for (int j = 0; j < kKeyFrags; ++j)
-      matrix[warp_][j].store(to_left<Float16>(scaled_rows(state_.z[j], inverses(scales))));
+      matrix[warp_][j].store(
+          to_left<P>(kNeedsShifts<P> ? scaled_rows(state_.z[j], inverses(scales)) : state_.z[j]));
   }
 
   // The next block takes the state before its window as zero. That leaves out at most 2^gain of it,
@@ -205,7 +214,7 @@ class StateConsumer {
 
   __device__ __forceinline__ void check_window() const {
     constexpr int kMargin = 14;  // 10 bits, and 4 between a column's largest element and its norm
-    Window& window = params_.workspace->windows[blockIdx.x + params_.teams.size.value()];
+    Window& window = watched_window(params_);
     __syncwarp();
     const AlongRows<int16_t> before(params_.workspace->watched[blockIdx.x] + warp_ * kFragSide);
     const AlongRows<int16_t> after = state_.exponents_with_nan();
@@ -249,14 +258,17 @@ class StateConsumer {
     if constexpr (kOutputs && kLast > 0)
       start_product<false>(output, z[0], TileColumns(&half[0].q));
     start_product<false>(recalled, z[0], TileColumns(&half[0].k));
-    if constexpr (kLast > 0) start_product<true>(recalled, z[kLast], TileColumns(&half[kLast].k));
+    if constexpr (kLast > 0) {
+      wgmma_commit();
+      start_product<true>(recalled, z[kLast], TileColumns(&half[kLast].k));
+    }
     wgmma_commit();
     if constexpr (kOutputs) {
       start_product<(kLast > 0)>(output, z[kLast], TileColumns(&half[kLast].q));
       wgmma_commit();
     }
     buffer.await_t(parity);
-    if constexpr (!kNeedsShifts<P>) wgmma_await<kOutputs ? 1 : 0>(recalled);
+    if constexpr (kLast > 0 && !kNeedsShifts<P>) wgmma_await<kOutputs ? 2 : 1>(z[0]);
     Left<P> residual[kTileFrags];
 #pragma unroll
     for (int j = 0; j < kTileFrags; ++j) residual[j] = values.template left_transposed<P>(j, row());
@@ -273,6 +285,9 @@ class StateConsumer {
                   buffer.factors.key_exponent, exponent_of(write)};
         shifts.align(residual, recalled);
       }
+    } else {
+      keep_loads_above();
+      wgmma_await<kOutputs ? 1 : 0>(recalled);
     }
 
     // E^T = (V^T - Z K^T read) T^T
@@ -284,11 +299,13 @@ class StateConsumer {
           to_left<P>(make_frag([&](int e) { return v.x[e] - recalled[j].x[e] * read[e]; }));
     }
 
-    if constexpr (kOutputs) wgmma_await<0>(output);
+    if constexpr (kOutputs && kNeedsShifts<P>) wgmma_await<0>(output);
     Frag16 update[kTileFrags];
     wgmma_acquire(residual);
     start_product<false>(update, residual, TileColumns(&buffer.factors.t));
     wgmma_commit();
+    if constexpr (kOutputs && !kNeedsShifts<P>) wgmma_await<1>(output, z[kLast]);
+    __syncwarp();  // or ptxas puts the next multiplications between those products, and delays them
     const float decay = buffer.factors.decay;
     multiply_rows(state_.z, state_.decay_factor(decay, shifts));
     pin(state_.z);
@@ -304,13 +321,26 @@ class StateConsumer {
         output[j] = scaled_columns(output[j], buffer.factors.query + j * kFragSide);
       pin(output);
     }
+    if constexpr (!kNeedsShifts<P>) buffer.await_again(parity);
     wgmma_await<0>(update, residual);
 
     // O^T += E^T P^T and Z += E^T write K
     if (kSaves)
       save(params_.saved.residuals, source, chunk, chunk % 2 * kTileFrags, update,
            reshift(shifts.residuals, unshifted()));
-    Left<P> u[kTileFrags];
+    Left<P> u[kTileFrags], written[kTileFrags];
+    const TileRows<2> keys = buffer.kq.key_rows();
+    const auto write = [&](int first, int end) {
+      round_written(written, update, buffer, first, end);
+#pragma unroll
+      for (int j = first; j < end; ++j) pin(written[j]);
+      wgmma_acquire();
+#pragma unroll
+      for (int j = first; j < end; ++j) wgmma<true, true>(state_.z, written[j], keys.step(j));
+    };
+    // Starting half of the second product first keeps the tensor cores busy. With shifts it loses.
+    constexpr int kEarly = kNeedsShifts<P> ? 0 : kTileFrags / 2;
+    if constexpr (kEarly > 0) write(0, kEarly);
     if constexpr (kOutputs) {
 #pragma unroll
       for (int j = 0; j < kTileFrags; ++j) u[j] = to_left<P>(update[j]);
@@ -319,10 +349,7 @@ class StateConsumer {
       wgmma_commit();
     }
     if (shifts.any) multiply_rows(update, reshift(shifts.residuals, shifts.writes));
-    Left<P> written[kTileFrags];
-    round_written(written, update, buffer);
-    wgmma_acquire(written);
-    start_product<true>(state_.z, written, buffer.kq.key_rows());
+    write(kEarly, kTileFrags);
     wgmma_commit();
     if constexpr (kOutputs) {
       wgmma_await<1>(output, u);
@@ -361,23 +388,25 @@ class StateConsumer {
     wgmma_commit();
 
     buffer.await_t(parity);
-    wgmma_await<0>(recalled, z);
     const float decay = buffer.factors.decay;
     multiply_rows(state_.z, {decay, decay});
-
-    // Y^T = Z K^T read + dO^T P
+    pin(state_.z);
     Left<P> upstream[kTileFrags];
 #pragma unroll
-    for (int j = 0; j < kTileFrags; ++j) {
-      recalled[j] =
-          scaled_columns(recalled[j], buffer.factors.by_key[ChunkFactors::kRead] + j * kFragSide);
-      upstream[j] = values.template left_transposed<P>(j, row());
-    }
+    for (int j = 0; j < kTileFrags; ++j) upstream[j] = values.template left_transposed<P>(j, row());
     if (from_float16) {
 #pragma unroll
       for (Left<P>& frag : upstream) frag = to_bfloat16(frag.plane[0]);
     }
     buffer.await_p(parity);
+    wgmma_await<0>(recalled, z);
+
+    // Y^T = Z K^T read + dO^T P
+#pragma unroll
+    for (int j = 0; j < kTileFrags; ++j) {
+      recalled[j] =
+          scaled_columns(recalled[j], buffer.factors.by_key[ChunkFactors::kRead] + j * kFragSide);
+    }
     wgmma_acquire(recalled, upstream);
     start_product<true>(recalled, upstream, TileRows(&buffer.factors.p));
     wgmma_commit();
@@ -410,11 +439,8 @@ class StateConsumer {
     if constexpr (kOutputs) {
 #pragma unroll
       for (int j = 0; j < kTileFrags; ++j) {
-        const AlongColumns<float> beta(buffer.factors.beta + j * kFragSide);
-        values.store_transposed(j, row(), to_left<P>(make_frag([&](int e) {
-                                  return x[j].x[e] *
-                                         (fabsf(beta[e]) < kLeastAppliedBeta ? 1.0F : beta[e]);
-                                })));
+        values.store_transposed(
+            j, row(), to_left<P>(scaled_columns(x[j], buffer.factors.beta + j * kFragSide)));
       }
       publish_output();
     }
@@ -432,9 +458,10 @@ class StateConsumer {
 
   __device__ __forceinline__ static void round_written(Left<P> (&written)[kTileFrags],
                                                        const Frag16 (&residuals)[kTileFrags],
-                                                       const Buffer& buffer) {
+                                                       const Buffer& buffer, int first = 0,
+                                                       int end = kTileFrags) {
 #pragma unroll
-    for (int j = 0; j < kTileFrags; ++j) {
+    for (int j = first; j < end; ++j) {
       written[j] = to_left<P>(scaled_columns(
           residuals[j], buffer.factors.by_key[ChunkFactors::kWrite] + j * kFragSide));
     }

@@ -61,7 +61,7 @@ class Pieces {
   static constexpr int kCandidates = kThreads / kWarpSize;
   // In chunks of a summary run.
   static constexpr float kPieceCost = 3.0F;
-  static constexpr float kFoldCost = 0.8F;
+  static constexpr float kFoldCost = 0.45F;
 
   // About ceil(chunks / length). Any count is valid, as long as every block finds the same.
   __device__ __forceinline__ static int count_pieces(int chunks, int length) {

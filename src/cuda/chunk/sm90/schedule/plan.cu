@@ -44,15 +44,39 @@ class History {
         task_(chain_task(params, cut.chain, member)),
         gates_(p_, task_.span, task_.unit.head) {}
 
+  // Whether the keys just before the cut all have length one, and so probably the others too.
+  // Reading them all would take longer than the rest of the plan.
+  __device__ __forceinline__ bool seems_normalised() const {
+    constexpr int kLanes = kMaxKeyDim / 8;  // for one key
+    if (p_.normalize_qk || !params_.aligned_inputs || p_.key_dim % 8 != 0) return false;
+    const int column = threadIdx.x % kLanes * 8;
+    const int token = min(task_.place_of(cut_ - 1, params_.reversed) * kChunk +
+                              static_cast<int>(threadIdx.x) / kLanes,
+                          task_.span.length - 1);
+    uint32_t pairs[4] = {};
+    load_if(pairs, key_at(token, column), column < p_.key_dim);
+    float square = 0;
+#pragma unroll
+    for (const uint32_t bits : pairs) {
+      const float2 pair =
+          p_.k.dtype == DType::kFloat16 ? unpack<__half>(bits) : unpack<__nv_bfloat16>(bits);
+      square += pair.x * pair.x + pair.y * pair.y;
+    }
+#pragma unroll
+    for (int apart = 1; apart < kLanes; apart *= 2)
+      square += __shfl_xor_sync(kAllLanes, square, apart);
+    return __syncthreads_and(fabsf(square - 1.0F) <= kUnitKeyError) != 0;
+  }
+
   struct Memory {
     int chunks;  // behind which the state is negligible; zero if that is more than `reach`
     float gain;  // a bound on log2 of what they leave of a state
   };
 
-  __device__ __forceinline__ Memory memory(int reach) const {
+  __device__ __forceinline__ Memory memory(int reach, bool takes_unit_keys) const {
     float bound = 0;  // base 2, on what the chunks seen so far leave of a state
     for (int seen = 0; seen < reach; seen += kChunksAtOnce) {
-      const float total = bound + warp_running_sum(chunk_bounds(seen, reach));
+      const float total = bound + warp_running_sum(chunk_bounds(seen, reach, takes_unit_keys));
       if (const unsigned enough = __ballot_sync(kAllLanes, total <= kNegligible); enough != 0) {
         const int chunks = __ffs(static_cast<int>(enough));
         return {seen + chunks, __shfl_sync(kAllLanes, total, chunks - 1)};
@@ -65,8 +89,13 @@ class History {
   }
 
  private:
+  __device__ __forceinline__ const uint16_t* key_at(int token, int column) const {
+    return static_cast<const uint16_t*>(p_.k.data) +
+           p_.k.offset(task_.span.batch, task_.span.begin + token, task_.unit.key_head, column);
+  }
+
   // In lane i < kChunksAtOnce, the bound for the chunk `seen` + i + 1 places before the cut.
-  __device__ __forceinline__ float chunk_bounds(int seen, int reach) const {
+  __device__ __forceinline__ float chunk_bounds(int seen, int reach, bool takes_unit_keys) const {
     const int warp = warp_id();
     float sum = 0;
     if (seen + warp / 2 < reach) {
@@ -74,8 +103,8 @@ class History {
       const int first = place * kChunk + warp % 2 * kWarpSize;
       // Lane 4 g + t takes token 8 t + g, whose key's length it can read off a diagonal.
       const RawGates raw = gates_.load(p_, first + lane_id() % 4 * 8 + lane_id() / 4);
-      float square = 1.0F;
-      if (!p_.normalize_qk) {
+      float square = takes_unit_keys ? 1.0F + kUnitKeyError : 1.0F;
+      if (!p_.normalize_qk && !takes_unit_keys) {
         square = p_.k.dtype == DType::kFloat16 ? squared_length<Float16>(first)
                                                : squared_length<BFloat16>(first);
       }
@@ -95,9 +124,7 @@ class History {
   template <class P>
   __device__ __forceinline__ float squared_length(int token) const {
     constexpr int kPieces = kMaxKeyDim / 32;
-    const auto* first = static_cast<const uint16_t*>(p_.k.data) +
-                        p_.k.offset(task_.span.batch, task_.span.begin + token + row_of(0),
-                                    task_.unit.key_head, 4 * column_of(0));
+    const uint16_t* first = key_at(token + row_of(0), 4 * column_of(0));
     const auto columns = [&](int eighth) {
       const bool real = token + row_of(0) + 8 * eighth < task_.span.length;
       return real ? p_.key_dim - 4 * column_of(0) : 0;
@@ -152,11 +179,13 @@ __device__ __forceinline__ Window find_window(const ScanParams& params, Shared& 
                                               Cut previous, Cut cut, int member) {
   const int stretch = cut.chunk - (previous.chain == cut.chain ? previous.chunk : 0);
   // The block before checks the window, so it must lie within that block's stretch.
-  const auto [memory, gain] = History(params, shared, cut, member).memory(stretch);
+  const History history(params, shared, cut, member);
+  const bool takes_unit_keys = history.seems_normalised();
+  const auto [memory, gain] = history.memory(stretch, takes_unit_keys);
   const bool links = memory == 0 && stretch < cut.chunk && cut.chunk > kLongestReplay;
-  if (links) return {Window::kLinked, 0, cut.chunk - stretch, 0};
+  if (links) return {Window::kLinked, false, 0, cut.chunk - stretch, 0};
   const int chunks = memory == 0 ? cut.chunk : memory;
-  return {chunks <= kLongestReplay ? Window::kReplayed : Window::kSummarised,
+  return {chunks <= kLongestReplay ? Window::kReplayed : Window::kSummarised, takes_unit_keys,
           static_cast<int16_t>(fmaxf(gain, -1000.0F)), cut.chunk - chunks, 0};
 }
 

@@ -1,5 +1,6 @@
 // The tasks of one block of the scan: a task for each chain between the block's two cuts,
-// and another after each checkpoint. Every warp works them out for itself.
+// and another after each checkpoint. Each of the producers' warps works them out, and one passes
+// them to the consumers.
 #pragma once
 
 #include "cuda/chunk/sm90/scan/pipeline.cuh"
@@ -48,18 +49,39 @@ class Tasks {
       folds_ = folds ? plan->folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
       first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
       watched_chunk_ = next.drops_history() ? next.first_chunk : 0;
+      watches_keys_ = next.drops_history() && next.takes_unit_keys;
     }
     publish_to_async_units();
     return !is_relayed;
   }
 
-  // Calls begin(task) and then finish(task) for each, and finish() also for an idle task before
-  // them. A barrier must come between set_up() and this.
+  __device__ __forceinline__ void init_barriers() {
+    passed_.init(kWarpSize);
+    taken_.init(kStateWarps * kWarpSize);
+  }
+
+  // For the consumers. Calls begin(task) and then finish(task) for each, and finish() also for an
+  // idle task before them.
   //
   // The two differ only in where their code lies: finish() first, and begin() last. That puts the
   // loops of producers and consumers side by side, which makes float16 faster.
   template <class Begin, class Finish>
-  __device__ __forceinline__ void for_each(const ScanParams& params, Begin begin, Finish finish) {
+  __device__ __forceinline__ void take_each(Begin begin, Finish finish) {
+    tasks_.hold(idle_task());
+    while (true) {
+      const Task& last = tasks_.held();
+      finish(last);
+      if (last.sequel == Task::kNone) return;
+      passed_.wait(last.parity);
+      tasks_.copy(passing_);
+      taken_.arrive();
+      begin(tasks_.held());
+    }
+  }
+
+  // For the producers. A barrier must come between set_up() and this.
+  template <class Function>
+  __device__ __forceinline__ void find_each(const ScanParams& params, Function run) {
     tasks_.hold(idle_task());
     Task none{};
     none.sequence = -1;
@@ -67,7 +89,6 @@ class Tasks {
     int chain = cuts_[0].chain - 1;
     while (true) {
       const Task& last = tasks_.held();
-      finish(last);
       if (last.sequel == Task::kNone) return;
       Task task =
           kSlots && last.sequel == Task::kSameChain ? rest_of(last) : task_of(params, ++chain);
@@ -79,11 +100,20 @@ class Tasks {
         --chain;
       }
       task.finished = {last.write_slot, last.unit.head, last.unit.first_value};
-      begin(tasks_.hold(task));
+      task.parity = last.parity ^ 1;
+      const Task& held = tasks_.hold(task);
+      if (warp_id() == kPassingWarp) {
+        taken_.wait(held.parity);
+        copy_task(passing_, held);
+        passed_.arrive();
+      }
+      run(held);
     }
   }
 
  private:
+  static constexpr int kPassingWarp = kStateWarps + 2;
+
   // The block after a chain's first mistaken window redoes the whole chain.
   __device__ __forceinline__ bool set_up_repair(const ScanParams& params, int team) {
     const Workspace& plan = *params.workspace;
@@ -100,6 +130,7 @@ class Tasks {
       cuts_[1] = {chain + 1, 0};
       folds_ = {0, 0, true};
       first_chunk_ = watched_chunk_ = 0;
+      watches_keys_ = false;
     }
     return true;
   }
@@ -174,6 +205,7 @@ class Tasks {
       task.end_chunk = min(cuts_[1].chunk, chunks);
       task.write_slot = kNoSlot;
       task.watched_chunk = watched_chunk_;
+      task.watches_keys = watches_keys_;
     }
     const bool follows_cut = first_output > 0 || params.repairs;
     if (task.loads_state() && params.stash != nullptr && (follows_cut || is_last)) {
@@ -222,9 +254,12 @@ class Tasks {
   Folds folds_;
   int first_chunk_;
   int watched_chunk_;
-  TaskSlots tasks_;
+  bool watches_keys_;
+  TaskSlots<> tasks_;
   // Offsets and slots come from device memory, and consecutive chains mostly share them.
-  TaskSlots sequences_;
+  TaskSlots<kStateWarps> sequences_;
+  Task passing_;
+  Barrier passed_, taken_;
 };
 
 }  // namespace gdn::cuda::hopper

@@ -32,17 +32,22 @@ struct Teams {
   }
 };
 
+// The squared length of a key that was normalised, and then rounded to 16 bits, is this close to
+// one.
+inline constexpr float kUnitKeyError = 0x1p-5F;
+
 // The chunks [first_chunk, cut) from which a block finds the state at its cut. Unless the window is
 // linked, the state before them is the initial one if first_chunk is 0, and else taken as zero. The
 // block before the cut knows the true state, and marks the window if that was a mistake.
 struct Window {
-  enum Kind : int16_t {
+  enum Kind : int8_t {
     kReplayed,    // the block runs through them itself; it may be empty
     kSummarised,  // the block folds summaries of them
     kLinked,      // the same, after those of the previous team's window, which ends at first_chunk
   };
   Kind kind;
-  int16_t gain;  // a bound on log2 of what the window leaves of a state
+  bool takes_unit_keys;  // as given; the block before checks that too
+  int16_t gain;          // a bound on log2 of what the window leaves of a state
   int first_chunk;
   int drops_too_much;
 
@@ -54,7 +59,8 @@ struct Window {
 // A run of chunks maps the transposed state as Z -> Z diag(kept) + Z M + N. A key's `kept` is the
 // run's decay, or zero if the run has mostly erased that key. M is then the smaller of its two
 // possible forms, so that its rounding neither spoils a state that is kept nor keeps an erased one.
-// M and N are float16, with a power of two for every 16 rows of M and for every row of N.
+// M and N have the operands' type. In float16, every 16 rows of M and every row of N have a power
+// of two.
 struct Summary {
   using Matrix = PackedFrag[kStateWarps][kMaxKeyDim / kFragSide];
   Matrix m;
