@@ -13,7 +13,9 @@ from gated_delta import reference
 Arguments = dict[str, Any]
 
 _MAX_CHECKED_TOKENS = 8192
+_MAX_CHECKED_CHANNEL_TOKENS = 128
 SLOW = 1e-4
+SLOW_CHANNELS = -9.0
 
 
 class Batch(NamedTuple):
@@ -23,6 +25,7 @@ class Batch(NamedTuple):
     key_dim: int = 128
     value_dim: int = 128
     decay: float = 1 / 16  # the scale of the gates
+    lowest_bias: float | None = None  # if given, each channel has a gate; see with_channel_gates
 
     @property
     def label(self) -> str:
@@ -35,13 +38,13 @@ class Batch(NamedTuple):
     def arguments(self, device: str) -> Arguments:
         """Keyword arguments of FLA's `chunk_gated_delta_rule`."""
         torch.manual_seed(0)
-        H, HV, lengths, K, V, decay = self
+        H, HV, lengths, K, V, decay, lowest_bias = self
         T = sum(lengths)
         bfloat16: Arguments = {"device": device, "dtype": torch.bfloat16}
         g = F.softplus(torch.randn(1, T, HV, device=device)) * -decay
         g[..., ::4] = 0  # Heads that never forget leave nothing to gain by dropping history.
         offsets = [0, *itertools.accumulate(lengths)]
-        return {
+        x = {
             "q": F.normalize(torch.randn(1, T, H, K, **bfloat16), dim=-1),
             "k": F.normalize(torch.randn(1, T, H, K, **bfloat16), dim=-1),
             "v": torch.randn(1, T, HV, V, **bfloat16),
@@ -51,6 +54,7 @@ class Batch(NamedTuple):
             "cu_seqlens": torch.tensor(offsets, dtype=torch.int32, device=device),
             "output_final_state": True,
         }
+        return x if lowest_bias is None else with_channel_gates(x, lowest_bias)
 
 
 RAGGED = [9000, 4100, 1500, 700, 513, 300, 129, 64, 50, 17, 10, 1]
@@ -83,12 +87,16 @@ TRAINING = [
 ]
 
 
-def with_channel_gates(x: Arguments) -> Arguments:
-    """Gates of Kimi Delta Attention's bounded form: some channels are slow, and some at -5."""
+def with_channel_gates(x: Arguments, lowest_bias: float = SLOW_CHANNELS) -> Arguments:
+    """Gates of Kimi Delta Attention's form, bounded at -5. A channel with a low bias is slow."""
     torch.manual_seed(0)
     raw = x["g"].new_empty(*x["g"].shape, x["k"].shape[3]).normal_()
-    bias = 3 * torch.randn_like(raw[0, 0]) - 3
+    bias = torch.linspace(lowest_bias, 0, raw.shape[3], device=raw.device)
     return x | {"g": -5 * (raw + bias).sigmoid()}
+
+
+def has_channel_gates(x: Arguments) -> bool:
+    return bool(x["g"].ndim == x["k"].ndim)
 
 
 def moved_bytes(x: Arguments) -> int:
@@ -100,6 +108,8 @@ def moved_bytes(x: Arguments) -> int:
 def expected_start(x: Arguments, most_tokens: int = _MAX_CHECKED_TOKENS) -> Tensor:
     """The float64 output [tokens, HV, V] of the first sequence's first tokens."""
     tokens = min(int(x["cu_seqlens"][1]), most_tokens)
+    if has_channel_gates(x):
+        tokens = min(tokens, _MAX_CHECKED_CHANNEL_TOKENS)
     start = reference.activate(
         **{name: x[name][:, :tokens] for name in ("q", "k", "v", "g", "beta")}
     )

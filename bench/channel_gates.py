@@ -1,51 +1,53 @@
-"""Times `chunk_kda` beside the same back end with scalar gates, in bfloat16.
+"""Times `chunk_kda` beside the installed peers, in bfloat16 with float32 gates.
 
 python bench/channel_gates.py
+python bench/channel_gates.py --tables slow --libraries gated_delta fla
 """
 
-import functools
-
-import torch
+from collections.abc import Sequence
 
 import batches
 import clock
 import contenders
-import gated_delta
+import prefill
 import training
 from batches import Batch
 from report import Report, Row, command_line
 
-CAPTION = "Microseconds (relative RMS error against float64, time over that with scalar gates)."
+LIBRARIES = ["gated_delta", "portable", "cudnn", "fla"]
+SCALAR = "portable, scalar gates"
 BATCHES = [
-    *(Batch(32, 32, lengths) for lengths in ([2048] * 8, [8192], [1024], batches.RAGGED)),
+    *(Batch(32, 32, lengths) for lengths in ([2048] * 8, [8192], batches.RAGGED, [1024])),
     *(Batch(12, 12, [length]) for length in (8192, 32768)),
-    *(Batch(32, 32, [4096], size, size) for size in (64, 256)),
 ]
+SLOW = [batch._replace(lowest_bias=batches.SLOW_CHANNELS) for batch in BATCHES]
+FAST = [batch._replace(lowest_bias=0) for batch in BATCHES]
 
-_MAX_CHECKED_TOKENS = 128
 
-
-def compare(batch: Batch, backend: str, device: str) -> Row:
-    x = batch.arguments(device)
-    scalar = contenders.ours(x, backend)
-    x = batches.with_channel_gates(x)
-    channel = functools.partial(gated_delta.chunk_kda, **x, backend=backend)
-    row = Row(f"K = V = {batch.key_dim}, {batch.label}")
-    expected = batches.expected_start(x, _MAX_CHECKED_TOKENS)
-    row.errors["Prefill"] = batches.relative_error(channel()[0], expected)
-
-    upstream = [torch.randn_like(x[name]) for name in ("v", "initial_state")]
-    steps = [functools.partial(training.gradients, call, upstream) for call in (channel, scalar)]
-    for column, calls in (("Prefill", [channel, scalar]), ("Forward and backward", steps)):
-        time, scalar_time = (clock.device_time(call, repeats=3) for call in calls)
-        row.microseconds[column], row.notes[column] = time, f"{time / scalar_time:.2f}x"
+def beside_scalar_gates(batch: Batch, libraries: Sequence[str], device: str, backend: str) -> Row:
+    row = prefill.compare(batch, libraries, device)
+    scalar = batch._replace(lowest_bias=None).arguments(device)
+    row.microseconds[SCALAR] = clock.device_time(contenders.ours(scalar, backend))
     return row
 
 
 def main() -> None:
-    args = command_line(__doc__).parse_args()
-    rows = (compare(batch, "portable", "cuda") for batch in BATCHES)
-    Report(args.json).add("channel gates", CAPTION, rows, mean=False)
+    parser = command_line(__doc__)
+    tables = ["slow", "fast", "training"]
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument(
+        "--libraries", nargs="+", choices=LIBRARIES, default=contenders.installed(LIBRARIES)
+    )
+    args = parser.parse_args()
+    rows = {
+        "slow": (beside_scalar_gates(batch, args.libraries, "cuda", "portable") for batch in SLOW),
+        "fast": (prefill.compare(batch, args.libraries, "cuda") for batch in FAST),
+        "training": (training.compare(batch, args.libraries, "cuda") for batch in SLOW[:3]),
+    }
+    report = Report(args.json)
+    for name in args.tables:
+        caption = training.CAPTION if name == "training" else prefill.CAPTION
+        report.add(name, caption, rows[name], peers=contenders.PEERS)
 
 
 if __name__ == "__main__":

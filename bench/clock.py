@@ -45,10 +45,10 @@ def _graph_of(steps: list[Call], stream: torch.cuda.Stream) -> torch.cuda.CUDAGr
     return graph
 
 
-def _replay(graph: torch.cuda.CUDAGraph) -> float:
+def _time_on_stream(call: Call) -> float:
     began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     began.record()
-    graph.replay()
+    call()
     ended.record()
     ended.synchronize()
     return float(1000 * began.elapsed_time(ended))
@@ -68,7 +68,25 @@ def device_time(call: Call, repeats: int = 10) -> float:
         call()
     loaded = _graph_of([evict, call] * repeats, stream)
     empty = _graph_of([evict] * repeats, stream)
-    return statistics.median(_replay(loaded) - _replay(empty) for _ in range(_SAMPLES)) / repeats
+    times = (
+        _time_on_stream(loaded.replay) - _time_on_stream(empty.replay) for _ in range(_SAMPLES)
+    )
+    return statistics.median(times) / repeats
+
+
+def eager_device_time(call: Call) -> float:
+    """The same without a graph, which would run outside the current context.
+
+    Evicting several times gives the host a start, so that the GPU does not wait for it.
+    """
+    evict = torch.empty(_EVICTION_BYTES, dtype=torch.uint8, device="cuda").zero_
+
+    def sample() -> float:
+        for _ in range(16):
+            evict()
+        return _time_on_stream(call)
+
+    return statistics.median(sample() for _ in range(_SAMPLES))
 
 
 def copy_floor(moved_bytes: int) -> float:

@@ -10,19 +10,24 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import gated_delta
-from batches import Arguments
+from batches import Arguments, has_channel_gates
 
 BoundCall = functools.partial[Any]
 
 
 def ours(x: Arguments, backend: str = "auto") -> BoundCall:
-    return functools.partial(gated_delta.chunk_gated_delta_rule, **x, backend=backend)
+    function = gated_delta.chunk_kda if has_channel_gates(x) else gated_delta.chunk_gated_delta_rule
+    return functools.partial(function, **x, backend=backend)
 
 
 def _fla(x: Arguments) -> BoundCall:
     os.environ.setdefault("FLA_FLASH_QLA", "0")  # or FLA hands the call to FlashQLA
+    os.environ.setdefault("FLA_FLASH_KDA", "0")
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
 
+    if has_channel_gates(x):
+        return functools.partial(chunk_kda, **x, safe_gate=True)  # its fast path needs the bound
     return functools.partial(chunk_gated_delta_rule, **x)
 
 
@@ -49,12 +54,12 @@ def _flashinfer(x: Arguments) -> BoundCall:
 
 
 def _cudnn(x: Arguments) -> BoundCall:
-    from cudnn.linear_attention.ops import gated_delta_net
+    from cudnn.linear_attention.ops import gated_delta_net, kimi_delta_attention
 
     x = _serving_layout(x)
     for name in ("q", "k"):  # On Hopper it needs as many key heads as value heads.
         x[name] = x[name].repeat_interleave(x["v"].shape[1] // x[name].shape[1], dim=1)
-    return functools.partial(gated_delta_net, **x)
+    return functools.partial(kimi_delta_attention if has_channel_gates(x) else gated_delta_net, **x)
 
 
 OURS: dict[str, Callable[[Arguments], BoundCall]] = {
