@@ -82,7 +82,6 @@ bool info() {
   for (int device = GDN_DEVICE_CPU; device < gpu_count(); ++device) {
     std::printf("\nchunk_gated_delta_rule on %s would take\n", device_name(device).c_str());
     for (const gdn_dtype dtype : {GDN_BFLOAT16, GDN_FLOAT32}) {
-      // The shortest prompts may take another back end.
       const ForwardCall call(ForwardCase(dtype, {1, 1024, 1, 2}), {GDN_BACKEND_AUTO, device});
       gdn_plan plan{};
       plan.struct_size = sizeof plan;

@@ -2,8 +2,8 @@
 // docs/algorithm.md has the notation; r and p normalise keys and queries.
 //
 // Producers fold every factor of a token or a channel into a chunk's *factors*, so that consumers
-// do little but multiply. With C = strict_lower(r gram(K, K) r), Q' = scale p Q+ and T = (I -
-// N)^-1:
+// do little but multiply. With C = strict_lower(r gram(K, K) r), Q' = scale p Q+ and
+// T = (I - N)^-1:
 //
 //   forward                                 reverse
 //   N  = -C beta                            N  = -beta C

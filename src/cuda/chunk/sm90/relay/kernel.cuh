@@ -109,7 +109,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   const Chain& chain = shared.chain;
-
   if (warp < kStateWarps) {
     grow_registers<kConsumerRegisters>();
     if (group < side || group >= end_side) return;

@@ -58,6 +58,7 @@ struct alignas(1024) ProducerBuffer {
   ChunkFactors factors;
   float query_norms[kChunk];
   Barrier loaded;
+  int unit;  // the producer has no register for it
 };
 
 struct alignas(1024) RelayBuffer {

@@ -18,7 +18,7 @@ class RelayProducer {
       : params_(params),
         p_(params.problem),
         chain_(chain),
-        ring_(params.rings, unit),
+        unit_(unit),
         gates_(p_, chain.span, chain.unit.head),
         warp_(warp % kWarpgroupWarps),
         barrier_(1 + 2 * (warp / kWarpgroupWarps)),
@@ -28,8 +28,10 @@ class RelayProducer {
   __device__ __forceinline__ void give(ProducerBuffer& own, int turn, const int& apart) {
     const int first = kOwnChunks + turn;
     const FactorBuffer buffer{own.kq, own.factors, own.query_norms};
+    const auto ring = [&] { return Ring(params_.rings, own.unit); };
     if (first >= chain_.chunks) return;
     as_leader([&] {
+      own.unit = unit_;
       own.loaded.init(1);
       publish_to_async_units();
     });
@@ -45,9 +47,9 @@ class RelayProducer {
       own.loaded.wait(parity);
       Frag16 gram[kTileFrags], scores[kTileFrags];
       maker_.start_with_keys(gram, own.kq.key_columns(), buffer);
-      maker_.start_with_keys(scores, own.kq.query_columns(), buffer);
-      if (chunk != first) as_leader([&] { ring_.finish_giving(chunk - apart); });
+      if (chunk != first) as_leader([&] { ring().finish_giving(chunk - apart); });
       fill_vectors(buffer, summed);
+      maker_.start_with_keys(scores, own.kq.query_columns(), buffer);
       wgmma_await<0>(gram, scores);
       meet();
       if (has_next) {
@@ -56,7 +58,7 @@ class RelayProducer {
       }
 
       maker_.form_t(buffer, gram, maker_.needs_balancing(buffer, gram), barrier_ + 1);
-      const bool unwanted = warp_ == kGateWarp && !ring_.await_place(chunk);
+      const bool unwanted = warp_ == kGateWarp && !ring().await_place(chunk);
       if (barrier_any(barrier_, kWarpgroupThreads, unwanted)) {
         if (has_next) own.loaded.wait(parity ^ 1);
         return;
@@ -64,15 +66,16 @@ class RelayProducer {
       maker_.form_p(buffer, scores, chain_, chunk, true);
       publish_to_async_units();
       meet();
-      as_leader([&] { ring_.start_giving(chunk, own.factors); });
+      as_leader([&] { ring().start_giving(chunk, own.factors); });
     }
-    as_leader([&] { ring_.finish_giving(chunk - apart); });
+    as_leader([&] { ring().finish_giving(chunk - apart); });
   }
 
   // In a consumer's block: the factors of every chunk. If the other blocks' producers are late,
   // they may not be resident at all. This warpgroup then forms the rest too, so that a call
   // finishes however few multiprocessors are free.
   __device__ __forceinline__ void fetch(ConsumerShared& shared, Sides sides) {
+    const Ring ring(params_.rings, unit_);
     Cursor cursor;
     const auto pass_step = [&] {
       RelayBuffer& buffer = shared.buffers[cursor.index()];
@@ -89,13 +92,13 @@ class RelayProducer {
         produce(shared.buffers[cursor.index()], cursor.parity(), shared.query_norms, chunk);
       for (; chunk < chain_.chunks; ++chunk, cursor.advance()) {
         if (barrier_any(barrier_, kWarpgroupThreads,
-                        warp_ == kGateWarp && !ring_.await_ready(chunk)))
+                        warp_ == kGateWarp && !ring.await_ready(chunk)))
           break;
         if (warp_ != kGateWarp) continue;
         RelayBuffer& buffer = shared.buffers[cursor.index()];
         buffer.done.wait(cursor.parity() ^ 1);
         as_leader(
-            [&] { ring_.take(chunk, buffer.factors, buffer.ready, sides, chunk + 1 - kBuffers); });
+            [&] { ring.take(chunk, buffer.factors, buffer.ready, sides, chunk + 1 - kBuffers); });
       }
       if (chunk < chain_.chunks) quit(shared, cursor, sides);
     }
@@ -118,7 +121,7 @@ class RelayProducer {
       for (int i = 0; i < kBuffers; ++i, cursor.advance())
         shared.buffers[cursor.index()].done.wait(cursor.parity() ^ 1);
     }
-    as_leader([&] { ring_.quit(sides); });
+    as_leader([&] { Ring(params_.rings, unit_).quit(sides); });
     meet();
   }
 
@@ -171,7 +174,7 @@ class RelayProducer {
   const ScanParams& params_;
   const RuleProblem& p_;
   const Chain& chain_;
-  Ring ring_;
+  int unit_;
   GateReader gates_;
   RawGates raw_[2];
   int warp_;
