@@ -8,7 +8,7 @@ from ..._ops.step import decode_step
 from ..._runtime.plan import plan
 from .mixer import Mixer
 
-_USUAL_PROMPT = 1024  # tokens; the shortest prompts may take another back end
+_USUAL_PROMPT = 1024  # tokens
 
 
 def cannot_serve(names: Iterable[str]) -> ValueError:

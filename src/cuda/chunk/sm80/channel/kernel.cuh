@@ -35,6 +35,7 @@
 #include "cuda/chunk/sm80/channel/state.cuh"
 #include "cuda/chunk/sm80/forward.hpp"
 #include "cuda/chunk/sm80/schedule/carried_state.cuh"
+#include "cuda/primitives/forget.cuh"
 
 namespace gdn::cuda::portable {
 
@@ -67,6 +68,7 @@ class ChannelPipeline {
     Chunk chunks[kBuffers];
     float bias[kMostTeams][kKeyDim];  // dt_bias
     Task tasks[2];
+    Progress progress;  // the teams have no registers for it
   };
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
 
@@ -172,12 +174,22 @@ __device__ __forceinline__ void run_roles(const Pipeline& pipeline, const RulePr
                     carry(task, warp * kFragSide);
                   });
   } else {
-    TaskFinder<kSide == BetaSide::kRows> finder(p, division);
+    const int index = warp - pipeline.state_warps();
+    Progress& progress = shared_storage<typename Pipeline::Shared>().progress;
+    if (index == 0 && lane_id() == 0) progress = {};
     const auto find = [&](Task& task) {
-      if (warp == pipeline.state_warps()) finder.find_next(task);
+      if (index != 0) return;
+      __syncwarp();
+      TaskFinder<kSide == BetaSide::kRows> finder(p, division, progress);
+      finder.find_next(task);
+      __syncwarp();
+      if (lane_id() == 0) progress = finder.progress();
     };
-    for_each_task(find,
-                  [&](const Task& task, int) { prepare(task, warp - pipeline.state_warps()); });
+    for_each_task(find, [&](const Task& task, int) {
+      int own = index;
+      forget(own);
+      prepare(task, own);
+    });
   }
 }
 

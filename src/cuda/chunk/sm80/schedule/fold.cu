@@ -25,8 +25,8 @@ struct Shared {
   uint4 z[2][kMostWarps][P::kPlanes][kWarpSize];  // as left operands
 };
 
-// What a warp loads at once: its column of up to 128 rows of M, with zero on the diagonal. The
-// diagonal and N come with the last rows.
+// What a warp loads at once: its column of up to 128 rows of M. With one plane, that has zero on
+// the diagonal. The diagonal and N come with the last rows.
 template <class P>
 struct Stage {
   Right<P> m[kStageFrags];
@@ -39,6 +39,7 @@ struct Stage {
 template <class P, int kStages>
 __device__ __forceinline__ void fold(const Division& division, const Folds& folds, int row) {
   constexpr int kAhead = 2 / kStages;  // stages
+  constexpr bool kDiagonalApart = P::kPlanes == 1;
   auto& shared = shared_storage<Shared<P>>();
   const int warp = warp_id();
   const int warps = blockDim.x / kWarpSize;
@@ -55,10 +56,11 @@ __device__ __forceinline__ void fold(const Division& division, const Folds& fold
       const int key = part * kStageFrags + i / P::kPlanes, plane = i % P::kPlanes;
       auto& words = stage.m[i / P::kPlanes].plane[plane];
       if (kStages > 1) words[0] = words[1] = words[2] = words[3] = 0;
-      load_if(words, &column[key * stride].half[plane][lane_id()], key < warps && key != warp);
+      load_if(words, &column[key * stride].half[plane][lane_id()],
+              key < warps && (!kDiagonalApart || key != warp));
     }
     if (part < kStages - 1) return;
-    stage.diagonal = column[warp * stride].load<Right<Bf16x2>>();
+    if constexpr (kDiagonalApart) stage.diagonal = column[warp * stride].load<Right<Bf16x2>>();
     stage.n = n[(piece + 1) * in_piece].load<Frag16>();
   };
 
@@ -98,7 +100,7 @@ __device__ __forceinline__ void fold(const Division& division, const Folds& fold
       }
       if (part == kStages - 1) {
         Frag16 near = stage.n;
-        multiply_add(near, to_left<Bf16x2>(z), stage.diagonal);
+        if constexpr (kDiagonalApart) multiply_add(near, to_left<Bf16x2>(z), stage.diagonal);
         z = make_frag([&](int e) { return sums[0].x[e] + sums[1].x[e] + near.x[e]; });
         n[(piece + 1) * in_piece].store(z);
       }
