@@ -3,6 +3,7 @@
 
 #include "cuda/chunk/sm80/scan/kernel.cuh"
 #include "cuda/chunk/sm80/schedule/carried_state.cuh"
+#include "cuda/primitives/forget.cuh"
 
 namespace gdn::cuda::portable {
 
@@ -15,7 +16,9 @@ __device__ __forceinline__ void run_tasks(const Params& params, const RuleProble
   const int warp = warp_id();
   if (warp < kStateWarps) {
     queue.follow([&](const Task& task) {
-      Scan(params, task).carry(threadIdx.x / kWarpSize * (Pipeline::kColumns / kStateWarps));
+      int column = threadIdx.x / kWarpSize * (Pipeline::kColumns / kStateWarps);
+      forget(column);
+      Scan(params, task).carry(column);
     });
   } else if (warp == kGramWarp) {
     queue.follow([&](const Task& task) { Scan(params, task).gram(); });
