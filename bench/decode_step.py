@@ -95,7 +95,7 @@ class Layer:
             part.view(each).unflatten(1, shape).normal_(0, K**-0.5)
             for part, each, shape in zip(parts, dtypes, shapes, strict=True)
         )
-        self.conv_state = inputs.mT
+        self.conv_state: torch.Tensor = inputs.mT
         self.gates.abs_().neg_()
         if self.drafts:
             self.gates.copy_(self.gates.cumsum(2))
