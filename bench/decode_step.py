@@ -54,6 +54,8 @@ CASES = [Case(1), Case(16), Case(128), Case(128, 1, torch.bfloat16), Case(4, 4),
 class Layer:
     """One layer's inputs and pools, and each side's calls on them."""
 
+    conv_state: torch.Tensor
+
     def __init__(
         self, case: Case, kernels: Kernels, device: str = "cuda", interleaved: bool = False
     ) -> None:
@@ -95,7 +97,7 @@ class Layer:
             part.view(each).unflatten(1, shape).normal_(0, K**-0.5)
             for part, each, shape in zip(parts, dtypes, shapes, strict=True)
         )
-        self.conv_state: torch.Tensor = inputs.mT
+        self.conv_state = inputs.mT
         self.gates.abs_().neg_()
         if self.drafts:
             self.gates.copy_(self.gates.cumsum(2))
@@ -225,7 +227,7 @@ class Layer:
         )
 
     def bound_rule(self, step: int, deferred: bool, whole: bool) -> Callable[[], object]:
-        layer = {"conv_state": self.conv_state, "conv_weight": self.conv_weight}
+        layer: dict[str, Any] = {"conv_state": self.conv_state, "conv_weight": self.conv_weight}
         layer |= {"norm_weight": self.norm_weight, "z": self._batched(self.z)}
         return functools.partial(
             gated_delta.decode_step,
