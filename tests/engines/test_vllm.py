@@ -28,7 +28,6 @@ from vllm_harness import DRAFTS, errors, generate, layers_of, start
 from gated_delta._integrations.engines import mixer, vllm_core, vllm_kda
 from gated_delta._integrations.engines import vllm as plugin
 from gated_delta._integrations.engines.vllm_core import Core
-from gated_delta._integrations.engines.vllm_metadata import Builder
 
 HEADS = {
     "linear_num_key_heads": 2,
@@ -135,9 +134,9 @@ def hand_over_the_norm(layer):
     layer._forward_method = forward
 
 
-def pad_as_a_graph_does(monkeypatch, requests=2):
+def pad_as_a_graph_does(builder_class, monkeypatch, requests=2):
     """Two in three steps without prompts get empty requests and rows of NaN, in static buffers."""
-    build, run = Builder.build, Core._run
+    build, run = builder_class.build, Core._run
     padded_steps, turns = [], itertools.cycle([True, True, False])
 
     def padded(tensor, value, rows=requests):
@@ -185,7 +184,7 @@ def pad_as_a_graph_does(monkeypatch, requests=2):
         if rows:
             padded_steps.append(rows)
 
-    monkeypatch.setattr(Builder, "build", padded_build)
+    monkeypatch.setattr(builder_class, "build", padded_build)
     monkeypatch.setattr(Core, "_run", padded_run)
     return padded_steps
 
@@ -193,7 +192,7 @@ def pad_as_a_graph_does(monkeypatch, requests=2):
 def check_in_float32(llm, model, monkeypatch, new_tokens=8):
     if isinstance(first := layers_of(llm)[0], plugin.Layer):
         hand_over_the_norm(first)
-    padded_steps = pad_as_a_graph_does(monkeypatch)
+    padded_steps = pad_as_a_graph_does(first.get_attn_backend().get_builder_cls(), monkeypatch)
     error, cached = serve(llm, model, new_tokens)
     assert error < FLOAT32_ERROR
     assert cached[-2:] == [128, 256]

@@ -24,13 +24,12 @@ def start(model, **options):
         "max_num_seqs": 4,
         "max_num_batched_tokens": 256,
     }
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.collect)
+        stack.callback(cleanup_dist_env_and_memory)
         llm = LLM(model.folder, **defaults | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-        llm.llm_engine.engine_core.shutdown()
-    finally:
-        cleanup_dist_env_and_memory()
-        gc.collect()
 
 
 def layers_of(llm):
