@@ -10,7 +10,7 @@ import kda_in_qwen
 import pytest
 import torch
 import transformers
-from tiny_models import VOCABULARY, qwen, random_prompts, slow_down, tiny
+from tiny_models import VOCABULARY, qwen, random_prompts, save_with_mtp, slow_down, tiny
 from vllm import ModelRegistry
 from vllm.config import CacheConfig
 from vllm.forward_context import get_forward_context
@@ -20,10 +20,12 @@ from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
 )
 from vllm.model_executor.models.olmo_hybrid import OlmoHybridForCausalLM
 from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
 from vllm.model_executor.warmup.qwen_triton_warmup import qwen_triton_warmup
+from vllm.models.qwen3_5 import Qwen3_5MTP
 from vllm.plugins import load_general_plugins
 from vllm.ray.ray_env import get_env_vars_to_copy
-from vllm_harness import DRAFTS, errors, generate, layers_of, start
+from vllm_harness import DRAFTS, MTP, errors, generate, layers_of, start
 
 from gated_delta._integrations.engines import mixer, vllm_core, vllm_kda
 from gated_delta._integrations.engines import vllm as plugin
@@ -39,7 +41,7 @@ FLOAT32_ERROR = 5e-5
 BFLOAT16_ERROR = 0.1
 
 # Given the class, vLLM starts no second interpreter to inspect it.
-for architecture in Qwen3_5ForCausalLM, OlmoHybridForCausalLM:
+for architecture in Qwen3_5ForCausalLM, Qwen3_5MTP, Qwen3NextForCausalLM, OlmoHybridForCausalLM:
     ModelRegistry.register_model(architecture.__name__, architecture)
 
 
@@ -48,8 +50,7 @@ def model(tmp_path_factory):
     model = qwen(2, **HEADS)
     slow_down(model)
     model.prompt_vocabulary = VOCABULARY
-    model.folder = str(tmp_path_factory.mktemp("model"))
-    model.save_pretrained(model.folder)
+    save_with_mtp(model, tmp_path_factory.mktemp("model"))
     return model
 
 
@@ -212,8 +213,9 @@ def test_chunked_prefill_mixed_batches_and_cache_hits(model, steps, monkeypatch)
     ]
 
 
-def test_drafts(model, steps, monkeypatch):
-    with engine(model, speculative_config=DRAFTS) as llm:
+@pytest.mark.parametrize("drafts", [DRAFTS, MTP], ids=["ngram", "mtp"])
+def test_drafts(model, drafts, steps, monkeypatch):
+    with engine(model, speculative_config=drafts) as llm:
         check_in_float32(llm, model, monkeypatch)
     assert set(+steps) >= {"drafts", "drafts+prompts", "accepted drafts", "checkpoint"}
 
@@ -234,13 +236,28 @@ def test_deferred_writes(model, steps, monkeypatch):
     assert set(+steps) >= {"decodes+prompts", "appended", "folded"}
 
 
-def test_deferred_writes_with_drafts(model, steps, monkeypatch):
+@pytest.mark.parametrize("drafts", [DRAFTS, MTP], ids=["ngram", "mtp"])
+def test_deferred_writes_with_drafts(model, drafts, steps, monkeypatch):
     with engine(
-        model, use_replayssm=True, replayssm_buffer_len=4, speculative_config=DRAFTS
+        model, use_replayssm=True, replayssm_buffer_len=4, speculative_config=drafts
     ) as llm:
         check_in_float32(llm, model, monkeypatch)
         assert layers_of(llm)[0]._replayssm_ring_start.any()
     assert set(+steps) >= {"drafts", "drafts+prompts", "accepted drafts"}
+
+
+def test_qwen3_next(tmp_path, steps, monkeypatch):
+    """Its projections interleave the heads. It has no experts here, since they need native ops."""
+    torch.manual_seed(0)
+    config = transformers.Qwen3NextConfig(**tiny(1) | HEADS, num_experts=0)
+    model = transformers.Qwen3NextForCausalLM(config)
+    slow_down(model.eval().requires_grad_(False))
+    model.prompt_vocabulary, model.folder = VOCABULARY, str(tmp_path)
+    model.save_pretrained(model.folder)
+    monkeypatch.setattr(Qwen3NextForCausalLM, "set_moe_parameters", lambda _: None)
+    with engine(model, enable_prefix_caching=False) as llm:
+        assert serve(llm, model, new_tokens=3)[0] < FLOAT32_ERROR
+    assert set(+steps) >= {"prompts", "decodes"}
 
 
 def test_olmo_hybrid(tmp_path, steps):

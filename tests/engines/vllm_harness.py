@@ -14,6 +14,7 @@ DRAFTS = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 2,
 }
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
 
 
 @contextlib.contextmanager

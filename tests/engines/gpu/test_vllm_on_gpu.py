@@ -8,11 +8,10 @@ if os.environ.get("GDN_ENGINE_DEVICE") != "cuda":
     pytest.skip("needs a GPU, and GDN_ENGINE_DEVICE=cuda", allow_module_level=True)
 
 from tiny_models import VOCABULARY, qwen, random_prompts, save_with_mtp, slow_down
-from vllm_harness import DRAFTS, errors, generate, layers_of, logprobs_of, start, tokens_of
+from vllm_harness import DRAFTS, MTP, errors, generate, layers_of, logprobs_of, start, tokens_of
 
 LAYERS = 2
 BLOCK = 128
-MTP = {"method": "mtp", "num_speculative_tokens": 3}
 DEFERRED = {"use_replayssm": True, "replayssm_buffer_len": 8}
 FLOAT16 = {"dtype": "float16"}
 # The largest error of a log-probability, by what rounds most.
