@@ -11,11 +11,11 @@ import torch
 import batches
 import clock
 import contenders
+import prefill
 import training
 from batches import Batch
 from report import Report, Row, command_line
 
-CAPTION = "Microseconds (relative RMS error against float64)."
 BATCHES = [
     Batch(16, 32, [1024] * 8),
     Batch(16, 32, [8192]),
@@ -49,7 +49,7 @@ def main() -> None:
             green = cast(Any, torch.cuda).GreenContext.create(num_sms=count, device_id=0)
             green.set_context()
             rows = (compare(batch, "portable", "cuda") for batch in BATCHES)
-            report.add(f"{count} multiprocessors", CAPTION, rows)
+            report.add(f"{count} multiprocessors", prefill.CAPTION, rows)
             green.pop_context()
 
 

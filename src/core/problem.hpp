@@ -169,6 +169,9 @@ struct RuleProblem {
   bool tiled_heads = false;
   bool batch_invariant = false;
 
+  // Whether a schedule can take every sequence to have `tokens` tokens, without reading offsets.
+  bool knows_lengths() const { return !cu_seqlens.present() || sequences <= 1; }
+
   GDN_HOST_DEVICE int key_head_of(int value_head) const {
     return tiled_heads ? value_head % key_heads : value_head / (value_heads / key_heads);
   }

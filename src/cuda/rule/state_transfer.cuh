@@ -13,6 +13,14 @@ struct MatrixRows {
   int first_value;
 };
 
+// Hides the strides, or the compiler would keep every element's offset in registers through every
+// chunk.
+__device__ __forceinline__ View<4> pinned(View<4> states) {
+  pin(states.stride[2]);
+  pin(states.stride[3]);
+  return states;
+}
+
 // The transposed state, from this lane's first element.
 __device__ __forceinline__ GlobalMatrix<AnyLayout> state_at_lane(const RuleProblem& p,
                                                                  const View<4>& states,

@@ -49,7 +49,7 @@ bool suits_division(const RuleProblem& p, bool reversed) {
 struct Outlook {
   Outlook(const RuleProblem& p, int device, bool may_relay, bool may_divide,
           bool has_workspace = true)
-      : knows_lengths(!p.cu_seqlens.present() || p.sequences <= 1),
+      : knows_lengths(p.knows_lengths()),
         teams(form_teams(p, std::min(multiprocessors(device), kMaxBlocks))),
         shape{.blocks = std::min(multiprocessors(device), kMaxBlocks),
               .team_size = teams.size.value(),

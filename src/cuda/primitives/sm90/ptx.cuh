@@ -217,7 +217,12 @@ __device__ __forceinline__ void wgmma_wait() {
 // columns.
 template <bool kAdd, bool kOverRows, class P, int N>
 __device__ __forceinline__ void wgmma(Frag16 (&d)[N], const Left<P>& a, uint64_t b) {
-  if constexpr (N == 2) {
+  if constexpr (N == 1) {
+    GDN_WGMMA("m64n16k16",
+              "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, %13, 1, 1, %14;",
+              GDN_BLOCK(d[0])
+              : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRows}))
+  } else if constexpr (N == 2) {
     GDN_WGMMA("m64n32k16", "{" GDN_FIRST_16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;",
               GDN_BLOCK(d[0]), GDN_BLOCK(d[1])
               : GDN_LEFT(a), "l"(b), "n"(int{kAdd}), "n"(int{kOverRows}))

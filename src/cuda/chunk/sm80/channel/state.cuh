@@ -25,13 +25,6 @@ __device__ __forceinline__ Frag16 either(bool first, Frag16 a, Frag16 b) {
   return make_frag([&](int e) { return first ? +a.x[e] : +b.x[e]; });
 }
 
-// Or the compiler would keep the elements' offsets in registers through every chunk.
-__device__ __forceinline__ View<4> pinned(View<4> states) {
-  pin(states.stride[2]);
-  pin(states.stride[3]);
-  return states;
-}
-
 // Registers have no index, so these two pick a part by comparing its number with every fragment's.
 template <class P, int kKeyFrags>
 __device__ __forceinline__ void load_rows(ChannelState<P, kKeyFrags> (&only)[1],

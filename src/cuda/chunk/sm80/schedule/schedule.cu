@@ -78,7 +78,7 @@ Times predict(const RuleProblem& p, const Division& division, int longest, int e
 
 ScanSchedule::ScanSchedule(const RuleProblem& p, const ScanTraits& traits, int device,
                            bool has_workspace)
-    : knows_lengths_(!p.cu_seqlens.present() || p.sequences <= 1) {
+    : knows_lengths_(p.knows_lengths()) {
   const int blocks = multiprocessors_of_context(device);
   const int chunks = ceil_div(p.tokens, kChunk);
   const int each = knows_lengths_ ? chunks : ceil_div(chunks, p.sequences);

@@ -40,18 +40,12 @@ class Consumer {
     return {slot, chain.head, chain.first_value + warp_ * kFragSide};
   }
 
-  // The compiler must not know the strides beforehand, or it keeps every element's offset.
-  __device__ __forceinline__ static View<4> opaque(View<4> states) {
-    pin(states.stride[2]);
-    pin(states.stride[3]);
-    return states;
-  }
-
   // The chunks come in runs, which end at checkpoints.
   __device__ __forceinline__ void carry(const Task& task, uint32_t arrivals) {
     const Chain& chain = task.chain;
     if (task.read_slot != kNoSlot) {
-      portable::load_state(state_, p_, opaque(p_.initial_state), rows_of(chain, task.read_slot));
+      portable::load_state(state_, p_, portable::pinned(p_.initial_state),
+                           rows_of(chain, task.read_slot));
     } else {
       state_.fill(task.broken ? NAN : 0.0F);
     }
@@ -83,7 +77,7 @@ class Consumer {
     StateRows<P, kKeyFrags> copy = state_;
     const float one = static_cast<float>(min(p_.key_dim, 1));
     multiply_rows(copy.z, {one, one});
-    portable::store_state(copy, p_, opaque(states), rows);
+    portable::store_state(copy, p_, portable::pinned(states), rows);
   }
 
   __device__ __forceinline__ void advance(Step step, const Chain& chain, int place) {

@@ -91,7 +91,7 @@ Params prepare(const RuleProblem& p, const ChannelGates& gates, const Launch& la
   params.siblings = Divisor(p.tiled_heads ? p.key_heads : p.value_heads / p.key_heads);
   params.shape = shape_of(p, launch.device, launch.workspace != nullptr);
   params.costs = kCosts;
-  params.knows_lengths = !p.cu_seqlens.present() || p.sequences <= 1;
+  params.knows_lengths = p.knows_lengths();
   params.plan.sequences = p.sequences;
   if (params.knows_lengths && params.shape.may_relay) {
     const int width = ceil_div(p.tokens, kChunk) + schedule::kChainCost;
@@ -147,9 +147,8 @@ const char* declines(const ChannelRuleProblem& problem, int device) {
 std::string describe(const ChannelRuleProblem& problem, int device) {
   const RuleProblem& p = problem.rule;
   const schedule::Shape shape = channel::shape_of(p, device, true);
-  const bool is_open = p.cu_seqlens.present() && p.sequences > 1;
   const std::string how = !shape.may_relay ? describe(schedule::Schedule{.units = shape.blocks})
-                          : is_open
+                          : !p.knows_lengths()
                               ? "a relay for the longest sequences, if the lengths call for one"
                               : describe(channel::choose_for_equal(p.sequences, p.tokens, shape));
   return "wgmma and TMA kernels for compute capability 9.0: " + how;
