@@ -24,7 +24,11 @@ target_link_libraries(gdn_cuda PRIVATE CUDA::cudart_static)
 if(GDN_WERROR)
   include(${PROJECT_SOURCE_DIR}/cmake/ptxas_check.cmake)
   set(unspilled_sources ${portable_sources})
-  list(FILTER unspilled_sources EXCLUDE REGEX "^chunk/|\\.cpp$")
+  list(FILTER unspilled_sources INCLUDE REGEX "\\.cu$")
+  if(90 IN_LIST gdn_capabilities)
+    # On sm_90 alone, the reverse scans spill a few words.
+    list(FILTER unspilled_sources EXCLUDE REGEX "/reverse\\.cu$")
+  endif()
   gdn_check_spills(${unspilled_sources})
 endif()
 

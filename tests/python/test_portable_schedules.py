@@ -8,14 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from gated_delta import chunk_gated_delta_rule, plan
+from gated_delta import chunk_gated_delta_rule, chunk_kda, plan
 from gradients import gradients
 from oracle import (
     assert_close,
     assert_same_bits,
     captured,
     run,
+    run_kda,
     tolerance,
+    with_channel_gates,
     with_raw_gates,
 )
 from schedules import assert_right_everywhere, portable_inputs, run_as
@@ -79,6 +81,21 @@ def test_both_widths_give_the_same_bits(options):
         return [each[0] for each in results]
 
     assert_same_bits(first_sequence(128, x), first_sequence(64, x | first))
+
+
+@pytest.mark.parametrize(("sequences", "V"), [(8, 128), (2, 192)])
+def test_joined_strips_give_the_same_bits(sequences, V):
+    x = uncut(with_channel_gates(with_raw_gates(packed([256] * sequences, H=32, HV=32, V=V))))
+    assert "joined in pairs" in plan(chunk_kda, **x, output_final_state=True).reason
+    first = {name: x[name][:, :256] for name in ("q", "k", "v", "g", "beta")}
+    alone = x | first | {"initial_state": x["initial_state"][:1], "cu_seqlens": None}
+
+    def first_sequence(call):
+        o, state = run_kda(**call)
+        found = gradients(call, run_kda)
+        return [state[0], o[0, :256], *(found[name][0, :256] for name in first)]
+
+    assert_same_bits(first_sequence(x), first_sequence(alone))
 
 
 def test_short_prompts_take_one_launch_and_no_workspace():

@@ -30,8 +30,10 @@ class ChannelForward {
   static constexpr int kAhead = 4 * kTokens;
 
  public:
-  __device__ __forceinline__ ChannelForward(const Params& params, const Task& task, int column)
+  __device__ __forceinline__ ChannelForward(const Params& params, const Pipeline& pipeline,
+                                            const Task& task, int column)
       : params_(params),
+        pipeline_(pipeline),
         p_(params.problem),
         task_(task),
         column_(column),
@@ -112,12 +114,12 @@ class ChannelForward {
   static constexpr int kSegmentChunks = kSegment / kTokens;
 
   const Params& params_;
+  const Pipeline pipeline_;
   const RuleProblem& p_;
   const Task& task_;
   const int column_;
   const int chunks_;
   ValueReader<P> values_;
-  const Pipeline pipeline_{params_.division};
   const ValueWriter<P> writer_{params_.o, task_, value(), p_.o.present() ? p_.value_dim : 0};
   typename Pipeline::State state_;
 };
@@ -126,7 +128,7 @@ template <class Pipeline>
 __global__ void __launch_bounds__(Pipeline::kThreads, 1)
     channel_forward_kernel(const __grid_constant__ Params params) {
   const RuleProblem& p = params.problem;
-  const Pipeline pipeline(params.division);
+  const Pipeline pipeline(p, params.division);
   run_roles<BetaSide::kColumns>(
       pipeline, p, params.division,
       [&](const Task& task, int warp) {
@@ -135,7 +137,9 @@ __global__ void __launch_bounds__(Pipeline::kThreads, 1)
         if (Pipeline::kTeamsInvert && !task.has_outputs()) return preparer.template run<false>();
         preparer.template run<true>();
       },
-      [&](const Task& task, int column) { ChannelForward<Pipeline>(params, task, column).run(); });
+      [&](const Task& task, int column) {
+        ChannelForward<Pipeline>(params, pipeline, task, column).run();
+      });
   const Phase phase = params.division.phase;
   if (warp_id() == 0 && (phase == Phase::kWhole || phase == Phase::kStretches))
     fill_uncomputed_outputs(p, blockIdx.x, gridDim.x);

@@ -68,18 +68,23 @@ class ChannelPipeline {
     Chunk chunks[kBuffers];
     float bias[kMostTeams][kKeyDim];  // dt_bias
     Task tasks[2];
+    Progress progress;  // the teams have no registers for it
   };
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
 
-  __device__ __forceinline__ explicit ChannelPipeline(const Division& division)
-      : division_(division) {}
+  __device__ __forceinline__ ChannelPipeline(const RuleProblem& p, const Division& division)
+      : is_wide_(kTeamsInvert && (division.columns > kValueTile || joins_strips(p, division))) {}
+
+  // Whether the block before has taken this one's strip.
+  __device__ __forceinline__ bool is_needless(const Division& division) const {
+    return is_wide_ && division.widening > 0 &&
+           divide(blockIdx.x, division.strips).remainder % 2 == 1;
+  }
 
   __device__ __forceinline__ int state_warps() const {
-    return kTeamsInvert ? static_cast<uint32_t>(division_.columns) / kFragSide : kStateWarps;
+    return is_wide_ ? 2 * kStateWarps : kStateWarps;
   }
-  __device__ __forceinline__ int teams() const {
-    return state_warps() > kStateWarps ? 1 : kMostTeams;
-  }
+  __device__ __forceinline__ int teams() const { return is_wide_ ? 1 : kMostTeams; }
 
   // A state warp calls begin(), and then acquire() and release() for each step.
   __device__ __forceinline__ void begin(int steps) const {
@@ -141,7 +146,7 @@ class ChannelPipeline {
     return shared_storage<Shared>().chunks[step % kBuffers];
   }
 
-  const Division& division_;
+  bool is_wide_;
 };
 
 // A thread block's whole work. Each role has its own loop over the tasks, so that what the compiler
@@ -149,6 +154,7 @@ class ChannelPipeline {
 template <BetaSide kSide, class Pipeline, class Prepare, class Carry>
 __device__ __forceinline__ void run_roles(const Pipeline& pipeline, const RuleProblem& p,
                                           const Division& division, Prepare prepare, Carry carry) {
+  if (pipeline.is_needless(division)) return;
   const auto for_each_task = [](auto find, auto run) {
 #pragma unroll 1
     for (int place = 0;; place = 1 - place) {
@@ -165,19 +171,24 @@ __device__ __forceinline__ void run_roles(const Pipeline& pipeline, const RulePr
                     pipeline.begin(steps);
                     if (!Pipeline::State::has_columns(p, task, warp * kFragSide))
                       return pipeline.idle_warp(steps);
-                    int column = warp * kFragSide;
-                    forget(column);
-                    carry(task, column);
+                    carry(task, warp * kFragSide);
                   });
   } else {
-    TaskFinder<kSide == BetaSide::kRows> finder(p, division);
+    const int index = warp - pipeline.state_warps();
+    Progress& progress = shared_storage<typename Pipeline::Shared>().progress;
+    if (index == 0 && lane_id() == 0) progress = {};
     const auto find = [&](Task& task) {
-      if (warp == pipeline.state_warps()) finder.find_next(task);
+      if (index != 0) return;
+      __syncwarp();
+      TaskFinder<kSide == BetaSide::kRows> finder(p, division, progress);
+      finder.find_next(task);
+      __syncwarp();
+      if (lane_id() == 0) progress = finder.progress();
     };
     for_each_task(find, [&](const Task& task, int) {
-      int index = warp - pipeline.state_warps();
-      forget(index);
-      prepare(task, index);
+      int own = index;
+      forget(own);
+      prepare(task, own);
     });
   }
 }

@@ -23,8 +23,10 @@ class ChannelReverse {
   static constexpr int kAhead = -4 * kTokens;
 
  public:
-  __device__ __forceinline__ ChannelReverse(const Params& params, const Task& task, int column)
+  __device__ __forceinline__ ChannelReverse(const Params& params, const Pipeline& pipeline,
+                                            const Task& task, int column)
       : params_(params),
+        pipeline_(pipeline),
         p_(params.problem.forward),
         task_(task),
         column_(column),
@@ -101,12 +103,12 @@ class ChannelReverse {
   }
 
   const Params& params_;
+  const Pipeline pipeline_;
   const RuleProblem& p_;
   const Task& task_;
   const int column_;
   const int steps_;
   ValueReader<P> d_o_;
-  const Pipeline pipeline_{params_.division};
   const ValueWriter<P> writer_{params_.d_v, task_, value(), p_.value_dim};
   typename Pipeline::State state_;
 };
@@ -115,14 +117,16 @@ template <class Pipeline>
 __global__ void __launch_bounds__(Pipeline::kThreads, 1)
     channel_reverse_kernel(const __grid_constant__ Params params) {
   const RuleProblem& p = params.problem.forward;
-  const Pipeline pipeline(params.division);
+  const Pipeline pipeline(p, params.division);
   run_roles<BetaSide::kRows>(
       pipeline, p, params.division,
       [&](const Task& task, int warp) {
         Preparer<Pipeline, BetaSide::kRows>(pipeline, p, params.inputs, task, warp)
             .template run<true>();
       },
-      [&](const Task& task, int column) { ChannelReverse<Pipeline>(params, task, column).run(); });
+      [&](const Task& task, int column) {
+        ChannelReverse<Pipeline>(params, pipeline, task, column).run();
+      });
 }
 
 ScanTraits traits_of(const BackwardProblem& b) {

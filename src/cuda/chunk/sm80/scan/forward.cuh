@@ -35,7 +35,8 @@ class Forward {
     Pipeline::await_first_chunk();
     if (task_.has_outputs()) return carry_with_outputs(state, column);
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk) advance<false>(state, chunk, column);
+    for (int chunk = 0; chunk * kTokens < task_.span.length; ++chunk)
+      advance<false>(state, chunk, column);
     state.store_image(params_.division, task_, column);
   }
 

@@ -3,7 +3,6 @@
 
 #include "cuda/chunk/sm80/scan/kernel.cuh"
 #include "cuda/chunk/sm80/schedule/carried_state.cuh"
-#include "cuda/primitives/forget.cuh"
 
 namespace gdn::cuda::portable {
 
@@ -16,9 +15,7 @@ __device__ __forceinline__ void run_tasks(const Params& params, const RuleProble
   const int warp = warp_id();
   if (warp < kStateWarps) {
     queue.follow([&](const Task& task) {
-      int column = threadIdx.x / kWarpSize * (Pipeline::kColumns / kStateWarps);
-      forget(column);
-      Scan(params, task).carry(column);
+      Scan(params, task).carry(threadIdx.x / kWarpSize * (Pipeline::kColumns / kStateWarps));
     });
   } else if (warp == kGramWarp) {
     queue.follow([&](const Task& task) { Scan(params, task).gram(); });

@@ -15,7 +15,7 @@ namespace {
 constexpr int kWarps = kPlanThreads / kWarpSize;
 // In steps of a window.
 constexpr float kRunCost = 3.0F;
-constexpr float kFoldCost = 0.6F;
+constexpr float kFoldCost = 0.7F;
 
 struct Entry {
   int steps;  // negative if the seat has no window

@@ -18,9 +18,9 @@ constexpr float kIdleKernels = 14.0F;  // of a plan that finds no need to cut
 // What the summaries add to a stretch, for each strip that summarises one of its strips.
 constexpr float kSummaryShare = 0.2F;
 // With channel gates a step takes longer, and every window reaches the cut before it.
-constexpr float kChannelNarrowStep = 4.8F;
-constexpr float kChannelWideStep = 7.2F;
-constexpr float kChannelSummaryShare = 0.35F;
+constexpr float kChannelNarrowStep = 4.45F;
+constexpr float kChannelWideStep = 7.3F;
+constexpr float kChannelSummaryShare = 0.7F;
 
 Division divide_work(const RuleProblem& p, const ScanTraits& traits, bool wide, int blocks) {
   Division division{};
@@ -63,14 +63,12 @@ struct Times {
 // One sequence has `longest` chunks, and the others `each`.
 Times predict(const RuleProblem& p, const Division& division, int longest, int each) {
   const schedule::Shape& shape = division.shape;
-  const int64_t units = int64_t{p.value_heads} * division.strips;
   const int64_t sum = longest + kStartCost + int64_t{p.sequences - 1} * (each + kStartCost);
-  const int64_t load = longest == each
-                           ? ceil_div(units * p.sequences, shape.blocks) * (each + kStartCost)
-                           : std::max(ceil_div(units, shape.blocks) * (longest + kStartCost),
-                                      units * sum / shape.blocks);
   const int64_t length = std::min<int64_t>(sum * shape.tracks, INT32_MAX);
-  return {static_cast<float>(load) * division.costs.whole_step,
+  float load = load_of_whole(p, division, division.strips, longest + kStartCost, sum);
+  if (division.widening > 0)
+    load = std::min(load, load_if_widened(p, division, longest + kStartCost, sum));
+  return {load * division.costs.whole_step,
           schedule::time_of_cuts(static_cast<int>(length), shape, division.costs)};
 }
 
@@ -82,23 +80,28 @@ ScanSchedule::ScanSchedule(const RuleProblem& p, const ScanTraits& traits, int d
   const int blocks = multiprocessors_of_context(device);
   const int chunks = ceil_div(p.tokens, kChunk);
   const int each = knows_lengths_ ? chunks : ceil_div(chunks, p.sequences);
+  const bool may_widen =
+      traits.is_bfloat16 && p.key_dim > kWideKeyDim / 2 && p.key_dim <= kWideKeyDim;
   float best = INFINITY;
   for (const bool wide : {false, true}) {
-    if (wide && !(traits.is_bfloat16 && p.key_dim > kWideKeyDim / 2 && p.key_dim <= kWideKeyDim))
-      break;
-    const Division division = divide_work(p, traits, wide, blocks);
-    // Packed sequences may be equal, or one may have all the tokens. The first counts twice, so
-    // that a batch of short prompts pays for no plan.
-    const Times even = predict(p, division, each, each);
-    const Times uneven = knows_lengths_ ? even : predict(p, division, chunks, 0);
+    if (wide && !may_widen) break;
+    Division division = divide_work(p, traits, wide, blocks);
     const auto consider = [&](bool cuts, auto time) {
-      const float price = time(even) * time(even) * time(uneven);
-      if (!(price < best)) return;
-      best = price;
+      // Packed sequences may be equal, or one may have all the tokens. The first counts twice, so
+      // that a batch of short prompts pays for no plan.
+      const float even = time(predict(p, division, each, each));
+      const float uneven = knows_lengths_ ? even : time(predict(p, division, chunks, 0));
+      if (!(even * even * uneven < best)) return;
+      best = even * even * uneven;
       division_ = division;
       cuts_ = cuts;
     };
+    // With channel gates, one kernel has both widths.
+    if (may_widen && !wide && traits.channel_gates && !knows_lengths_ &&
+        p.sequences <= kMostMeasured)
+      division.widening = kChannelWideStep / kChannelNarrowStep;
     consider(false, [](const Times& times) { return times.whole; });
+    division.widening = 0;
     // Whatever the offsets are, the line's length must fit 31 bits.
     const bool fits =
         int64_t{p.sequences} * division.shape.tracks * (chunks + kStartCost) <= INT32_MAX;
@@ -125,6 +128,7 @@ std::string ScanSchedule::description() const {
   return std::string("mma.sync kernels for compute capability 8.0 and later: ") +
          (cuts_ ? "cuts" : "whole sequences") + " on " + std::to_string(blocks) + " blocks of " +
          std::to_string(division_.columns) + " value columns" +
+         (division_.widening > 0 ? ", joined in pairs if the lengths favour that" : "") +
          (cuts_ && !knows_lengths_ ? ", if the lengths call for them" : "");
 }
 

@@ -32,13 +32,16 @@ struct Division {
   bool writes_states;  // so that even an empty sequence has work
   bool stashes;        // a chain may overwrite its initial state, so cut ones read a copy
   bool is_bfloat16;    // the products are
-  int columns;         // of a strip
-  int strips;          // of a head
-  int key_strips;      // that hold a K x K matrix
-  int image_frags;     // in an image
-  int key_frags;       // in a row of an image
-  int siblings;        // seats in a team
-  int rows;            // of a StripGrid, for whole sequences
+  // Above zero, a block may join its strip to the next if the lengths favour wide ones. It is then
+  // a wide step's time over a narrow one's.
+  float widening;
+  int columns;      // of a strip
+  int strips;       // of a head
+  int key_strips;   // that hold a K x K matrix
+  int image_frags;  // in an image
+  int key_frags;    // in a row of an image
+  int siblings;     // seats in a team
+  int rows;         // of a StripGrid, for whole sequences
   schedule::Shape shape;
   schedule::Costs costs;
 

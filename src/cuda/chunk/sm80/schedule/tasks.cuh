@@ -31,11 +31,20 @@ struct Task {
   __device__ __forceinline__ bool has_outputs() const { return target < 0; }
 };
 
+// How far a block has got. Each phase gives the cursor a meaning of its own.
+struct Progress {
+  int cursor;
+  bool started;
+};
+
 template <bool kReversed>
 class TaskFinder {
  public:
-  __device__ __forceinline__ TaskFinder(const RuleProblem& p, const Division& division)
-      : p_(p), division_(division) {}
+  __device__ __forceinline__ TaskFinder(const RuleProblem& p, const Division& division,
+                                        Progress progress = {})
+      : p_(p), division_(division), started_(progress.started), cursor_(progress.cursor) {}
+
+  __device__ __forceinline__ Progress progress() const { return {cursor_, started_}; }
 
   // Called by a whole warp.
   __device__ __forceinline__ void find_next(Task& result) {
@@ -176,8 +185,8 @@ class TaskFinder {
 
   const RuleProblem& p_;
   const Division& division_;
-  bool started_ = false;
-  int cursor_ = 0;
+  bool started_;
+  int cursor_;
 };
 
 // It lives in shared memory. Every task must have a barrier of the whole block, which then also

@@ -11,7 +11,8 @@ inline constexpr int kPlanThreads = 256;
 inline constexpr int kMostSeats = kPlanThreads - 1;
 // A cut lies between two segments, and a window or a piece is a multiple of this many tokens.
 inline constexpr int kWindowStep = 32;
-inline constexpr int kStartCost = 4;  // a chain's width less its chunks
+inline constexpr int kMostMeasured = kWarpSize;  // sequences; see Division::widening
+inline constexpr int kStartCost = 4;             // a chain's width less its chunks
 
 // The tokens from `far` to a seat's cut, from which its state there is found. Both are counted from
 // the sequence's first token, so `far` is the larger in a reverse scan.
@@ -88,6 +89,33 @@ struct ImageFrag {
 // A row of fragments, counted from the top of an image. The rows go on through the next images.
 __device__ __forceinline__ ImageFrag* image_row(const Division& division, int image, int row) {
   return division.images + image * division.image_frags + row * division.key_frags;
+}
+
+// The steps of the busiest block, for whole sequences with this many strips to a head. Their widths
+// add up to `sum`.
+GDN_HOST_DEVICE inline float load_of_whole(const RuleProblem& p, const Division& division,
+                                           int strips, int widest, int64_t sum) {
+  const float waves =
+      static_cast<float>(p.value_heads * strips) / static_cast<float>(division.shape.blocks);
+  const bool are_equal = sum == int64_t{widest} * p.sequences;
+  return are_equal ? ceilf(waves * p.sequences - 1e-3F) * widest
+                   : fmaxf(ceilf(waves - 1e-3F) * widest, waves * sum);
+}
+
+// The same, in narrow steps, if each two strips are joined.
+GDN_HOST_DEVICE inline float load_if_widened(const RuleProblem& p, const Division& division,
+                                             int widest, int64_t sum) {
+  return division.widening * load_of_whole(p, division, ceil_div(division.strips, 2), widest, sum);
+}
+
+// Whether they are, which every warp of the scan finds for itself.
+__device__ __forceinline__ bool joins_strips(const RuleProblem& p, const Division& division) {
+  if (division.widening == 0) return false;
+  const int mine =
+      lane_id() < p.sequences ? ceil_div(span_of(p, lane_id()).length, kChunk) + kStartCost : 0;
+  const int widest = __reduce_max_sync(kAllLanes, mine), sum = __reduce_add_sync(kAllLanes, mine);
+  return load_if_widened(p, division, widest, sum) <
+         load_of_whole(p, division, division.strips, widest, sum);
 }
 
 // The width of a sequence's chains; zero if they have no work.

@@ -32,11 +32,6 @@ struct Counters {
   alignas(128) int tickets;  // drawn so far, for whole chains
 };
 
-struct RelayLimits {
-  int depth = kDeepestRing;
-  int few_producers = 5;  // for a unit, where other sequences wait for blocks
-};
-
 // How a call is spread over the blocks; see plan.cuh.
 struct Plan {
   int widest = 0;     // zero if the sequences count as equal, and their ranks are their numbers
@@ -50,16 +45,18 @@ struct Plan {
 
   // Makes it a relay of the first `count` sequences, if the cost model prefers one.
   GDN_HOST_DEVICE bool try_relay(int count, int sum, int width, const schedule::Shape& shape,
-                                 const schedule::Costs& costs, const RelayLimits& limits) {
+                                 const schedule::Costs& costs) {
     const schedule::Schedule relay = schedule::choose(count, sum, width, shape, costs);
     if (relay.method != schedule::Method::kRelay || relay.units > kMostRings) return false;
+    // Where other sequences wait, blocks are not spent on a margin.
+    constexpr int kFewProducers = 5;
     const int producers =
-        count < sequences && relay.sides == 1 ? limits.few_producers : costs.most_producers;
+        count < sequences && relay.sides == 1 ? kFewProducers : costs.most_producers;
     relayed = groups = count;
     sides = relay.sides;
     helpers = schedule::smaller(divide(shape.blocks - relay.units * sides, count).quotient,
                                 ceil_div(shape.tracks * producers, kProducers));
-    depth = schedule::smaller(divide(kRingPlaces, relay.units).quotient, limits.depth);
+    depth = schedule::smaller(divide(kRingPlaces, relay.units).quotient, kDeepestRing);
     inverse_depth = UINT32_MAX / depth + 1;
     return true;
   }
@@ -79,7 +76,6 @@ struct Params {
   Plan plan;
   Counters* counters;  // null without a workspace, or if every block has one whole chain
   bool zero_values;    // v is not read
-  RelayLimits limits;
 
   // Forward: what is saved, if anything. Reverse: the state's gradient after each segment, and X.
   Saved saved;

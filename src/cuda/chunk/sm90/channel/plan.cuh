@@ -66,7 +66,7 @@ __device__ __forceinline__ Plan make_plan(const Params& params) {
     if (part.count == 0) continue;
     if (static_cast<float>(part.widest) * shape.blocks <= kLead * rest * shape.tracks) break;
     if (index == 0) {
-      if (!plan.try_relay(part.count, part.sum, part.widest, shape, costs, params.limits)) break;
+      if (!plan.try_relay(part.count, part.sum, part.widest, shape, costs)) break;
     } else {
       if (part.count * costs.relay_step > plan.groups * costs.whole_step) break;
       plan.relayed += part.count;

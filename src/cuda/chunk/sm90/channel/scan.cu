@@ -19,9 +19,9 @@ constexpr schedule::Costs kCosts{.whole_step = 5.0F,
                                  .cuts_start = 0.0F,
                                  .cuts_step = 0.0F,
                                  .relay_start = 5.0F,
-                                 .relay_step = 1.45F,
+                                 .relay_step = 1.65F,
                                  .half_step = 1.15F,
-                                 .produce_step = 7.5F,
+                                 .produce_step = 7.6F,
                                  .producers_in_block = kProducers,
                                  .most_producers = 10};
 
@@ -95,8 +95,7 @@ Params prepare(const RuleProblem& p, const ChannelGates& gates, const Launch& la
   params.plan.sequences = p.sequences;
   if (params.knows_lengths && params.shape.may_relay) {
     const int width = ceil_div(p.tokens, kChunk) + schedule::kChainCost;
-    params.plan.try_relay(p.sequences, p.sequences * width, width, params.shape, params.costs,
-                          params.limits);
+    params.plan.try_relay(p.sequences, p.sequences * width, width, params.shape, params.costs);
   }
   if (has_tokens(p)) {
     constexpr TokenBox kHalfTile{kTileSide, kTokens, true};

@@ -71,7 +71,8 @@ struct alignas(1024) RelayBuffer {
 
   // For StateConsumer.
   __device__ __forceinline__ void await_t(uint32_t parity) { ready.wait(parity); }
-  __device__ __forceinline__ void await_p(uint32_t parity) { ready.wait(parity); }
+  __device__ __forceinline__ void await_p(uint32_t /*parity*/) {}
+  __device__ __forceinline__ void await_again(uint32_t parity) { ready.wait(parity); }
 };
 
 struct ConsumerShared {

@@ -47,7 +47,7 @@ class RelayProducer {
       own.loaded.wait(parity);
       Frag16 gram[kTileFrags], scores[kTileFrags];
       maker_.start_with_keys(gram, own.kq.key_columns(), buffer);
-      as_leader([&] { wait_until_stores_have_read(); });
+      if (chunk != first) as_leader([&] { ring().finish_giving(chunk - apart); });
       fill_vectors(buffer, summed);
       maker_.start_with_keys(scores, own.kq.query_columns(), buffer);
       wgmma_await<0>(gram, scores);
@@ -58,9 +58,7 @@ class RelayProducer {
       }
 
       maker_.form_t(buffer, gram, maker_.needs_balancing(buffer, gram), barrier_ + 1);
-      // The warps with short rows have time to wait for memory.
-      if (chunk != first) as_leader([&] { ring().finish_giving(chunk - apart); });
-      const bool unwanted = warp_ == kCopierWarp && !ring().await_place(chunk);
+      const bool unwanted = warp_ == kGateWarp && !ring().await_place(chunk);
       if (barrier_any(barrier_, kWarpgroupThreads, unwanted)) {
         if (has_next) own.loaded.wait(parity ^ 1);
         return;

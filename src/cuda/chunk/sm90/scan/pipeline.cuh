@@ -71,6 +71,8 @@ struct alignas(1024) Buffer {
 
   __device__ __forceinline__ void await_t(uint32_t parity) { t_ready.wait(parity); }
   __device__ __forceinline__ void await_p(uint32_t parity) { p_ready.wait(parity); }
+  // Returns at once. ptxas moves no arithmetic past its branch.
+  __device__ __forceinline__ void await_again(uint32_t parity) { p_ready.wait(parity); }
 
   // Steps that bring no chunk use everything before `outgoing` as a whole.
   __device__ __forceinline__ StateImage& state() { return *reinterpret_cast<StateImage*>(this); }

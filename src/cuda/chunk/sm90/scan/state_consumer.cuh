@@ -268,7 +268,7 @@ class StateConsumer {
       wgmma_commit();
     }
     buffer.await_t(parity);
-    if constexpr (kLast > 0) wgmma_await<kOutputs ? 2 : 1>(z[0]);
+    if constexpr (kLast > 0 && !kNeedsShifts<P>) wgmma_await<kOutputs ? 2 : 1>(z[0]);
     Left<P> residual[kTileFrags];
 #pragma unroll
     for (int j = 0; j < kTileFrags; ++j) residual[j] = values.template left_transposed<P>(j, row());
@@ -321,7 +321,7 @@ class StateConsumer {
         output[j] = scaled_columns(output[j], buffer.factors.query + j * kFragSide);
       pin(output);
     }
-    buffer.await_p(parity);  // at once; its branch keeps the multiplications before the wait
+    if constexpr (!kNeedsShifts<P>) buffer.await_again(parity);
     wgmma_await<0>(update, residual);
 
     // O^T += E^T P^T and Z += E^T write K
@@ -330,18 +330,17 @@ class StateConsumer {
            reshift(shifts.residuals, unshifted()));
     Left<P> u[kTileFrags], written[kTileFrags];
     const TileRows<2> keys = buffer.kq.key_rows();
-    const auto write_half = [&](int first) {
-      if (shifts.any) {
-        round_written(written, update, buffer, first, first + 2,
-                      reshift(shifts.residuals, shifts.writes));
-      } else {
-        round_written(written, update, buffer, first, first + 2);
-      }
-      wgmma_acquire(written[first], written[first + 1]);
+    const auto write = [&](int first, int end) {
+      round_written(written, update, buffer, first, end);
 #pragma unroll
-      for (int j = first; j < first + 2; ++j) wgmma<true, true>(state_.z, written[j], keys.step(j));
+      for (int j = first; j < end; ++j) pin(written[j]);
+      wgmma_acquire();
+#pragma unroll
+      for (int j = first; j < end; ++j) wgmma<true, true>(state_.z, written[j], keys.step(j));
     };
-    write_half(0);
+    // Starting half of the second product first keeps the tensor cores busy. With shifts it loses.
+    constexpr int kEarly = kNeedsShifts<P> ? 0 : kTileFrags / 2;
+    if constexpr (kEarly > 0) write(0, kEarly);
     if constexpr (kOutputs) {
 #pragma unroll
       for (int j = 0; j < kTileFrags; ++j) u[j] = to_left<P>(update[j]);
@@ -349,7 +348,8 @@ class StateConsumer {
       start_product<true>(output, u, TileColumns(&buffer.factors.p));
       wgmma_commit();
     }
-    write_half(2);
+    if (shifts.any) multiply_rows(update, reshift(shifts.residuals, shifts.writes));
+    write(kEarly, kTileFrags);
     wgmma_commit();
     if constexpr (kOutputs) {
       wgmma_await<1>(output, u);
@@ -459,13 +459,11 @@ class StateConsumer {
   __device__ __forceinline__ static void round_written(Left<P> (&written)[kTileFrags],
                                                        const Frag16 (&residuals)[kTileFrags],
                                                        const Buffer& buffer, int first = 0,
-                                                       int end = kTileFrags,
-                                                       AlongRows<float> factor = {1.0F, 1.0F}) {
+                                                       int end = kTileFrags) {
 #pragma unroll
     for (int j = first; j < end; ++j) {
-      written[j] =
-          to_left<P>(scaled_columns(scaled_rows(residuals[j], factor),
-                                    buffer.factors.by_key[ChunkFactors::kWrite] + j * kFragSide));
+      written[j] = to_left<P>(scaled_columns(
+          residuals[j], buffer.factors.by_key[ChunkFactors::kWrite] + j * kFragSide));
     }
   }
 

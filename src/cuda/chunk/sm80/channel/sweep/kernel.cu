@@ -8,6 +8,7 @@
 #include "cuda/chunk/sm80/channel/sweep/options.cuh"
 #include "cuda/chunk/sm80/channel/sweep/rows.cuh"
 #include "cuda/chunk/sm80/forward.hpp"
+#include "cuda/primitives/forget.cuh"
 
 namespace gdn::cuda::portable {
 namespace sweep {
@@ -118,7 +119,7 @@ class Block {
     Inputs inputs{
         {}, rows<KeyRows>(kKeys).load(early_use()), rows<GateRows>(kGates).load(early_use())};
     const RawGates raw_beta = GateReader(p_, job().span, job().head).load(p_, token);
-    shared_.norms[side][token] = factors().set(params_, job(), side, token, raw_beta);
+    shared_.norms[side][token] = factors().set(read_anew(params_), job(), side, token, raw_beta);
     if (side == kKeys) shared_.raw_beta[token] = raw_beta.beta;
     const RunGates gates(params_, job(), first_channel(), 1);
     turn_stages();
