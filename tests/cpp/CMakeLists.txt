@@ -17,6 +17,7 @@ add_executable(gdn_tests
   judge_test.cpp
   layer_test.cpp
   long_sequence_test.cpp
+  mix_test.cpp
   numerics_test.cpp
   packing_test.cpp
   pools_test.cpp

@@ -54,6 +54,22 @@ TEST(CostModel, OnlyBatchesOfManyShortSequencesAreDivided) {
   EXPECT_TRUE(is_worth_dividing(65, 3, shape));
 }
 
+BlindSchedule choose_for_packed(int sequences, int tokens, const Shape& shape) {
+  return choose_blindly(sequences, ceil_div(tokens, kChunk) + kChainCost, shape, kCosts);
+}
+
+TEST(CostModel, TheDeviceChoosesOnlyWhereUnevenLengthsCouldCostMoreThanAsking) {
+  const auto expect = [](const BlindSchedule& chosen, Method method, bool may_mix) {
+    EXPECT_EQ(chosen.schedule.method, method);
+    EXPECT_EQ(chosen.may_mix, may_mix);
+  };
+  expect(choose_for_packed(4, 64, shape_of(32)), Method::kWhole, false);
+  expect(choose_for_packed(2, 1000, shape_of(32)), Method::kRelay, false);
+  expect(choose_for_packed(2, 8000, shape_of(32)), Method::kWhole, true);
+  expect(choose_for_packed(12, 16384, shape_of(32)), Method::kWhole, true);
+  expect(choose_for_packed(12, 16384, shape_of(8)), Method::kCuts, true);
+}
+
 TEST(CostModel, EveryScheduleFitsTheGpu) {
   support::Random random(1);
   for (int trial = 0; trial < 2000; ++trial) {

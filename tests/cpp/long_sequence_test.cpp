@@ -89,6 +89,15 @@ TEST_P(LongSequences, RaggedMixes) {
   }
 }
 
+// On Hopper the first is relayed, the next three run whole, and the last two token by token.
+TEST_P(LongSequences, OnePromptAmongShorterRowsOfManyHeads) {
+  ForwardSizes sizes = packed({1100, 130, 20, 70, 1, 3});
+  sizes.key_heads = 8;
+  sizes.value_heads = 32;
+  sizes.tokens += 10;
+  check(ForwardCase(GDN_BFLOAT16, sizes));
+}
+
 TEST_P(LongSequences, BatchRowsWithoutStates) {
   ForwardCase c = with_mixed_decays(ForwardCase(GDN_BFLOAT16, {3, 1500, 1, 2}));
   c.initial_state = {};

@@ -1,6 +1,7 @@
 """Hopper's three schedules: which one runs, and that a relay keeps the bits."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -59,9 +60,12 @@ def test_batch_invariance_across_methods(dtype, options):
         assert_same_bits(first_sequence(count), first_sequence(1))
 
 
-def test_a_relay_finishes_with_the_same_bits_beside_a_busy_stream():
-    x = make_inputs("cuda", T=4096, H=16, HV=32)
-    alone = run_as("a relay", **x)
+@pytest.mark.parametrize(
+    ("method", "offsets"), [("a relay", None), ("may be relayed", [0, 3000, 3700, 3900, 4096])]
+)
+def test_a_relay_finishes_with_the_same_bits_beside_a_busy_stream(method, offsets):
+    x = make_inputs("cuda", T=4096, H=16, HV=32, offsets=offsets)
+    alone = run_as(method, **x)
     matrix = torch.randn(4096, 4096, device="cuda")
     streams = [torch.cuda.Stream() for _ in range(3)]
     torch.cuda.synchronize()
@@ -160,6 +164,32 @@ def test_schedules_chosen_on_the_device(lengths, heads):
     (o, state), (portable_o, portable_state) = run(**x), run(**x, backend="portable")
     assert_close(o, portable_o, 0.03, over=(2, 3))
     assert_close(state, portable_state, 0.012, over=(2, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("heads", [4, 12, 32])
+@pytest.mark.parametrize("seed", range(4))
+def test_each_sequence_of_an_uneven_batch_has_the_bits_that_it_has_alone(dtype, heads, seed):
+    draw = random.Random(seed)
+    lengths = [3000, *(draw.randrange(2 ** draw.randrange(12)) for _ in range(12 + 15 * seed))]
+    draw.shuffle(lengths)
+    offsets = list(itertools.accumulate(lengths, initial=7))
+    x = make_inputs("cuda", dtype, T=offsets[-1] + 9, H=heads // 2, HV=heads, offsets=offsets)
+    x["batch_invariant"] = True
+    out = torch.full_like(x["v"], 7)
+    o, state = run_as("may be relayed", **x, out=out)
+    assert not o[:, :7].any()
+    assert not o[:, offsets[-1] :].any()
+    found = gradients(x, through=(0,))
+    for n, (start, end) in enumerate(itertools.pairwise(offsets)):
+        alone = x | {"cu_seqlens": x["cu_seqlens"][n : n + 2]}
+        alone["initial_state"] = x["initial_state"][n : n + 1]
+        its_o, its_state = run(**alone)
+        assert_same_bits((o[:, start:end], state[n]), (its_o[:, start:end], its_state[0]))
+        if end - start > 500:
+            its = gradients(alone, through=(0,))
+            for name in ("q", "k", "v", "g"):
+                assert_same_bits(found[name][:, start:end], its[name][:, start:end])
 
 
 def test_long_keys_that_the_plan_did_not_sample_are_repaired():

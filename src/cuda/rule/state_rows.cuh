@@ -29,6 +29,19 @@ struct StateRows {
 
   __device__ __forceinline__ bool is_unshifted() const { return (shift.at[0] | shift.at[1]) == 0; }
 
+  // Scales small rows of Z itself up to the larger ordinary sizes, and adds the exponents that undo
+  // that to `total`, as far as float32 has room for them.
+  __device__ __forceinline__ void enlarge(Exponents& total) {
+    const Exponents found = exponents();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int part = max(min(found.at[i] - (kTopExponent - 3), 0), -kLargestGain - total.at[i]);
+      total.at[i] += part;
+      shift.at[i] -= part;
+    }
+    set_shift(unshifted());
+  }
+
   // Makes z fit to be rounded to an operand.
   __device__ __forceinline__ void fit_operand_range() {
     const Exponents stored = row_exponents(z);

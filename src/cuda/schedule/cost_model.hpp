@@ -20,6 +20,7 @@ namespace gdn::schedule {
 
 inline constexpr int kChainCost = 5;        // moving a state in and out, in chunks
 inline constexpr int kShortestStretch = 8;  // between two cuts, in chunks
+inline constexpr float kMixDelay = 5.0F;    // of a relay that the device plans, in microseconds
 
 enum class Method : int32_t { kWhole, kRelay, kCuts };
 
@@ -33,7 +34,9 @@ struct Costs {
   float half_step;     // in a relay with two blocks to a unit
   float produce_step;  // of one of a relay's producers
   int producers_in_block;
-  int most_producers;  // for one unit
+  int most_producers;        // for one unit
+  float crowded_step = 0;    // what each producer on a block adds to their produce_step
+  float short_sequence = 0;  // a block's time for one unit in the recurrent kernel
 };
 
 struct Shape {
@@ -53,6 +56,7 @@ struct Schedule {
   int sides = 1;      // blocks for each unit
   int producers = 0;  // for each unit of a relay
   float time = 0;     // predicted
+  int blocks = 0;     // of a relay, with its producers'
 };
 
 // Device code cannot call std::min and std::max.
@@ -63,6 +67,15 @@ GDN_HOST_DEVICE T smaller(T a, T b) {
 template <class T>
 GDN_HOST_DEVICE T larger(T a, T b) {
   return a < b ? b : a;
+}
+
+// An exact division would be a subroutine on the device, which costs the whole kernel registers.
+GDN_HOST_DEVICE inline float share_of(float time, int parts) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(time, static_cast<float>(parts));
+#else
+  return time / static_cast<float>(parts);
+#endif
 }
 
 // `load` is the sum of the busiest team's widths.
@@ -76,14 +89,33 @@ GDN_HOST_DEVICE inline float time_of_cuts(int length, const Shape& shape, const 
   return costs.cuts_start + static_cast<float>(stretch) * costs.cuts_step;
 }
 
-// The sequences have `sum` for the sum of their widths, and `widest` for the largest.
+// Of whole sequences that have `sum` for the sum of their widths, and `widest` for the largest.
+GDN_HOST_DEVICE inline int busiest_load(int sequences, int sum, int widest, const Shape& shape) {
+  const int typical = sum / larger(sequences, 1);
+  return larger(widest, ceil_div(sequences * shape.tracks, shape.teams()) * typical);
+}
+
+// A relay whose producers have `helpers` blocks. It takes forever if a unit is left with none.
+GDN_HOST_DEVICE inline Schedule relay_on(int units, int sides, int helpers, int widest,
+                                         const Costs& costs) {
+  const int producers = smaller(helpers * costs.producers_in_block / units, costs.most_producers);
+  const auto crowd = static_cast<float>(ceil_div(producers * units, helpers));
+  const float step = larger(sides == 1 ? costs.relay_step : costs.half_step,
+                            share_of(costs.produce_step + crowd * costs.crowded_step, producers));
+  return {.method = Method::kRelay,
+          .units = units,
+          .sides = sides,
+          .producers = producers,
+          .time = costs.relay_start + static_cast<float>(widest) * step,
+          .blocks = sides * units + helpers};
+}
+
 GDN_HOST_DEVICE inline Schedule choose(int sequences, int sum, int widest, const Shape& shape,
                                        const Costs& costs) {
   const int chains = sequences * shape.tracks;
   const int teams = smaller(chains, shape.teams());
-  const int typical = sum / larger(sequences, 1);
-  const int load = larger(widest, ceil_div(chains, shape.teams()) * typical);
-  Schedule best{.units = teams * shape.team_size, .time = time_of_whole(load, costs)};
+  Schedule best{.units = teams * shape.team_size,
+                .time = time_of_whole(busiest_load(sequences, sum, widest, shape), costs)};
   const auto consider = [&](const Schedule& other) {
     best = other.time < best.time ? other : best;
   };
@@ -95,15 +127,34 @@ GDN_HOST_DEVICE inline Schedule choose(int sequences, int sum, int widest, const
   const int units = chains * shape.team_size;
   for (int sides = 1; shape.may_relay && units > 0 && sides <= (shape.may_halve ? 2 : 1); ++sides) {
     if (sides * units >= shape.blocks) break;
-    const int producers = smaller((shape.blocks - sides * units) * costs.producers_in_block / units,
-                                  costs.most_producers);
-    if (producers == 0) break;
-    const float step = larger(sides == 1 ? costs.relay_step : costs.half_step,
-                              costs.produce_step / static_cast<float>(producers));
-    consider({Method::kRelay, units, sides, producers,
-              costs.relay_start + static_cast<float>(widest) * step});
+    consider(relay_on(units, sides, shape.blocks - sides * units, widest, costs));
   }
   return best;
+}
+
+// For a packed batch whose lengths only the device knows. `widest` is the width of a sequence with
+// all the tokens. Each kernel that turns out to have no work costs a few microseconds, so the
+// device gets only the choices that could gain more than that.
+struct BlindSchedule {
+  Schedule schedule;  // with cuts, the plan kernel has the last word
+  bool may_mix;       // see mix.hpp
+};
+
+inline BlindSchedule choose_blindly(int sequences, int widest, const Shape& shape,
+                                    const Costs& costs) {
+  constexpr float kLeadOfCuts = 15.0F;  // in microseconds
+  Shape uncut = shape;
+  uncut.may_cut = false;
+  const int sum = widest + (sequences - 1) * kChainCost;
+  const Schedule all = choose(sequences, sum, widest, uncut, costs);
+  const Schedule alone = choose(1, widest, widest, uncut, costs);
+  const float worst = all.method == Method::kRelay ? all.time : time_of_whole(widest, costs);
+  const bool may_mix = alone.method == Method::kRelay && alone.time + 2 * kMixDelay < worst;
+  const Schedule cut = choose(1, widest, widest, shape, costs);
+  if (cut.method == Method::kCuts && kLeadOfCuts + cut.time < alone.time)
+    return {cut, alone.method == Method::kRelay};
+  uncut.may_relay = !may_mix && shape.may_relay;
+  return {choose(sequences, sum, widest, uncut, costs), may_mix};
 }
 
 // Whether a packed batch of unknown lengths should be divided, with its shortest sequences left to

@@ -57,29 +57,20 @@ struct Outlook {
               .may_relay = may_relay && has_workspace,
               .may_halve = p.value_dim > kTileSide,
               .may_cut = !p.batch_invariant && has_workspace} {
-    // Of several packed sequences, one may have nearly all the tokens.
-    const int widest = ceil_div(p.tokens, kChunk) + schedule::kChainCost;
-    const int sum =
-        knows_lengths ? p.sequences * widest : widest + (p.sequences - 1) * schedule::kChainCost;
-    schedule = schedule::choose(p.sequences, sum, widest, shape, kCosts);
-    if (knows_lengths || schedule.method == schedule::Method::kRelay) {
+    const int chunks = ceil_div(p.tokens, kChunk);
+    const int widest = chunks + schedule::kChainCost;
+    if (knows_lengths) {
+      schedule = schedule::choose(p.sequences, p.sequences * widest, widest, shape, kCosts);
       shape.may_relay = false;
       return;
     }
-    // However many the short ones are, a long one may need cutting.
-    if (schedule.method == schedule::Method::kWhole) {
-      schedule::Shape unrelayed = shape;
-      unrelayed.may_relay = false;
-      const schedule::Schedule alone = schedule::choose(1, widest, widest, unrelayed, kCosts);
-      if (alone.method == schedule::Method::kCuts) schedule = alone;
-    }
-    shape.may_relay = shape.may_relay && schedule.method == schedule::Method::kCuts &&
-                      shape.tracks * shape.team_size <= most_relayed_units();
-    if (may_divide && !p.batch_invariant &&
-        schedule::is_worth_dividing(p.sequences, ceil_div(p.tokens, kChunk), shape)) {
+    shape.may_relay = shape.may_relay && p.sequences <= kMostMixedSequences;
+    const auto [blind, may_mix] = schedule::choose_blindly(p.sequences, widest, shape, kCosts);
+    schedule = blind;
+    shape.may_relay = may_mix;
+    if (may_divide && !p.batch_invariant && schedule.method != schedule::Method::kRelay &&
+        schedule::is_worth_dividing(p.sequences, chunks, shape)) {
       fewest_tokens = kFewestChunkedTokens;
-    } else {
-      shape.may_relay = false;
     }
   }
 
@@ -92,14 +83,16 @@ struct Outlook {
 
   size_t bytes(bool may_be_in_place) const {
     if (schedule.method == schedule::Method::kRelay) return Rings::bytes(schedule.units);
-    if (schedule.method == schedule::Method::kWhole) return 0;
+    const size_t of_mix =
+        shape.may_relay ? sizeof(Workspace) + Rings::bytes(most_relayed_units()) : 0;
+    if (schedule.method == schedule::Method::kWhole) return of_mix;
     return std::max(stash_offset() + (may_be_in_place ? teams.blocks() * sizeof(StateImage) : 0),
-                    sizeof(Workspace) + Rings::bytes(most_relayed_units()));
+                    of_mix);
   }
 
   bool knows_lengths;
   Teams teams;
-  schedule::Shape shape;  // its may_relay says whether the plan kernel may choose one
+  schedule::Shape shape;  // its may_relay says whether the device may choose a mix
   schedule::Schedule schedule;
   int fewest_tokens = 0;  // in a sequence that the scan takes
 };
@@ -140,6 +133,7 @@ std::string describe(const RuleProblem& p, int device) {
   const bool is_open = outlook.schedule.method == schedule::Method::kCuts && !outlook.knows_lengths;
   return "wgmma and TMA kernels for compute capability 9.0: " + describe(outlook.schedule) +
          (is_open ? ", if the lengths call for them" : "") +
+         (outlook.shape.may_relay ? "; the longest sequences may be relayed" : "") +
          (outlook.fewest_tokens > 0 ? "; the shortest sequences go token by token" : "");
 }
 
@@ -184,9 +178,12 @@ ScanParams scan_params(const RuleProblem& p, const Launch& launch, bool reversed
     params.rings = Rings::at(workspace, params.schedule.units);
   } else if (params.schedule.method == schedule::Method::kCuts) {
     params.workspace = reinterpret_cast<Workspace*>(workspace);
-    params.rings = Rings::at(workspace + sizeof(Workspace), outlook.most_relayed_units());
     if (p.slots.in_place && params.aligned_state)
       params.stash = reinterpret_cast<StateImage*>(workspace + outlook.stash_offset());
+  }
+  if (params.shape.may_relay) {
+    params.mix_plan = &reinterpret_cast<Workspace*>(workspace)->uncut;
+    params.rings = Rings::at(workspace + sizeof(Workspace), outlook.most_relayed_units());
   }
   return params;
 }

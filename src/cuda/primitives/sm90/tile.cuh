@@ -172,11 +172,22 @@ struct PackedFragRows : Descriptor<sizeof(PackedFrag) / 4, sizeof(PackedFrag) / 
 // These start d = a b, plus d if kAdd, for the whole warpgroup. wgmma_commit() closes a group of
 // products, and wgmma_await() waits for it.
 
+// This one calls after(i) when it has started step i.
+template <bool kAdd, class P, int N, int kSteps, class B, class After>
+__device__ __forceinline__ void start_product(Frag16 (&d)[N], Left<P> (&a)[kSteps], const B& b,
+                                              After after) {
+  wgmma<kAdd, B::kOverRows>(d, a[0], b.step(0));
+  after(0);
+#pragma unroll
+  for (int i = 1; i < kSteps; ++i) {
+    wgmma<true, B::kOverRows>(d, a[i], b.step(i));
+    after(i);
+  }
+}
+
 template <bool kAdd, class P, int N, int kSteps, class B>
 __device__ __forceinline__ void start_product(Frag16 (&d)[N], Left<P> (&a)[kSteps], const B& b) {
-  wgmma<kAdd, B::kOverRows>(d, a[0], b.step(0));
-#pragma unroll
-  for (int i = 1; i < kSteps; ++i) wgmma<true, B::kOverRows>(d, a[i], b.step(i));
+  start_product<kAdd>(d, a, b, [](int) {});
 }
 
 template <class P, int kSteps, bool kAdd = false, int N, class A, class B>

@@ -1,16 +1,19 @@
 // Spreads a call over the blocks. Lengths may be known only here, and every block comes to the same
 // plan by itself. A whole warp calls each function.
 //
-// Sequences that have work are ranked by *class*: those over half of the widest, over a quarter,
-// over an eighth, and the rest. The first classes are relayed for as long as their longest chain
-// would outlast an even share of the remaining work. Blocks then draw the other chains by rank.
+// Sequences that have work are ranked by their class of schedule/mix.hpp. The first classes are
+// relayed for as long as their longest chain would outlast an even share of the remaining work.
+// Blocks then draw the other chains by rank.
 #pragma once
 
 #include "cuda/chunk/sm90/channel/pipeline.cuh"
+#include "cuda/schedule/mix.hpp"
 
 namespace gdn::cuda::hopper::channel {
 
-inline constexpr int kClasses = 4;
+using schedule::class_of;
+using schedule::kClasses;
+using schedule::Tally;
 
 // As in cost_model.hpp; zero for a sequence that has no work, or does not exist.
 __device__ __forceinline__ int width_of(const RuleProblem& p, int sequence) {
@@ -20,17 +23,6 @@ __device__ __forceinline__ int width_of(const RuleProblem& p, int sequence) {
       p.slots.read_slot(sequence) == kNoSlot || (length == 0 && !p.final_state.present());
   return is_idle ? 0 : ceil_div(length, kChunk) + schedule::kChainCost;
 }
-
-__device__ __forceinline__ int class_of(int width, int widest) {
-  if (width == 0) return kClasses;
-  return int{2 * width <= widest} + int{4 * width <= widest} + int{8 * width <= widest};
-}
-
-struct Tally {
-  int count;
-  int sum;
-  int widest;
-};
 
 // Of the sequences in one class. Beside a widest of zero, all are in the first.
 __device__ __forceinline__ Tally tally(const RuleProblem& p, int wanted, int widest) {

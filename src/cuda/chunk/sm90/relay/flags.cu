@@ -7,7 +7,7 @@ namespace {
 
 __global__ void clearing_kernel(RingFlags* flags) {
   cudaTriggerProgrammaticLaunchCompletion();
-  flags[threadIdx.x] = {};
+  flags[threadIdx.x].clear();
 }
 
 }  // namespace

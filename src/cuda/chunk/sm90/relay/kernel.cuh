@@ -2,7 +2,8 @@
 // of scan/kernel.cuh, and so are the bits. Each unit has one or two *consumer blocks*, which only
 // carry its state. All other blocks only form factors, and hand them over through a ring in L2.
 //
-// The host chooses a relay for all the sequences, or the plan kernel one for those that have work.
+// The host chooses a relay for all the sequences, or the scan one for the widest of a mix. The
+// scan then has the other multiprocessors, and the blocks that are left over here return at once.
 //
 // A short prompt takes as long as its chain of cold instructions, so this kernel has no loop over
 // tasks. A consumer block's steps go round three buffers:
@@ -55,30 +56,35 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = warp_id();
   const int group = warp / kWarpgroupWarps;
+  // The scan's blocks admit this kernel only when its plan is in memory and its flags are clear.
+  const MixPlan* plan = params.mix_plan;
+  if (plan != nullptr) cudaTriggerProgrammaticLaunchCompletion();
+  const auto planned = [&](int schedule::Schedule::*field) {
+    return plan != nullptr ? __ldcg(&(plan->mix.relay.*field)) : params.schedule.*field;
+  };
+  const int units = planned(&schedule::Schedule::units);
+  const int sides = planned(&schedule::Schedule::sides);
+  const int producers = planned(&schedule::Schedule::producers);
+  const int blocks = planned(&schedule::Schedule::blocks);
+  const auto outlast_kernel_before = [] {
+    if (blockIdx.x == gridDim.x - 1) cudaGridDependencySynchronize();
+  };
+  if (blockIdx.x >= blocks) return outlast_kernel_before();
   prefetch_maps(params);
-  const bool is_planned = kPass == Pass::kForward && params.workspace != nullptr;
-  if (is_planned) {
-    cudaTriggerProgrammaticLaunchCompletion();
-    cudaGridDependencySynchronize();
-  }
-
-  const auto [method, units, sides, producers, time] =
-      is_planned ? params.workspace->relay : params.schedule;
-  if (method != schedule::Method::kRelay) return;
-  const int* sequences = is_planned ? params.workspace->relayed : nullptr;
 
   if (const int block = blockIdx.x - units * sides; block >= 0) {
     ProducerShared& shared = shared_storage<RelayShared>().producer;
     if (threadIdx.x == 0) {
       shared.consumer_blocks = units * sides;
       shared.producers = producers;
+      shared.blocks = blocks;
     }
     __syncthreads();
     if (kReversed && block == 0 && threadIdx.x == 0) *params.next_item = 0;
     // A unit's first producers lie on different blocks.
-    const auto [turn, unit] = divide(group * (gridDim.x - units * sides) + block, units);
+    const auto [turn, unit] = divide(group * (blocks - units * sides) + block, units);
     if (turn < producers) {
-      const Chain chain(params, sequences, unit);
+      const Chain chain(params, unit);
       RelayProducer<P, kKeyFrags, kReversed>(params, chain, unit, warp)
           .give(shared.buffers[group], turn, shared.producers);
     }
@@ -86,10 +92,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       constexpr int kWarps = kThreads / kWarpSize;
       const int first = shared.consumer_blocks;
       fill_uncomputed_outputs(params.problem, (blockIdx.x - first) * kWarps + warp_id(),
-                              (gridDim.x - first) * kWarps);
+                              (shared.blocks - first) * kWarps);
     }
-    cudaGridDependencySynchronize();  // the stream's next work must not overtake the kernel before
-    return;
+    return outlast_kernel_before();
   }
 
   ConsumerShared& shared = shared_storage<RelayShared>().consumer;
@@ -104,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     publish_to_async_units();
   }
   if (warp == 1) {
-    const Chain found(params, sequences, unit);
+    const Chain found(params, unit);
     if (lane_id() == 0) shared.chain = found;
   }
   __syncthreads();

@@ -25,12 +25,12 @@ struct Chain : ChunkSource {
   int write_slot;
   bool broken;
 
-  // Called by a whole warp. Without a list, the relay has every sequence.
-  __device__ __forceinline__ Chain(const ScanParams& params, const int* sequences, int index) {
+  // Called by a whole warp. Without a plan, the relay has every sequence.
+  __device__ __forceinline__ Chain(const ScanParams& params, int index) {
     const RuleProblem& p = params.problem;
     const auto [chain, member] = params.teams.size.divide(index);
     const auto [place, track] = params.teams.chains_in_sequence.divide(chain);
-    sequence = sequences != nullptr ? sequences[place] : place;
+    sequence = params.mix_plan != nullptr ? __ldcg(params.mix_plan->sequences + place) : place;
     CheckedSequence checked;
     read_slot = write_slot = sequence;
     if (params.uses_slots) {
@@ -78,12 +78,14 @@ struct alignas(1024) RelayBuffer {
 struct ConsumerShared {
   RelayBuffer buffers[kBuffers];
   float query_norms[kChunk];
+  int reached;  // the first chunk whose factors did not come through the ring
   Chain chain;  // the consumers have no registers for it
 };
 
 struct ProducerShared {
   ProducerBuffer buffers[kWarpgroups];
   // The producers have no registers for these.
+  int blocks;
   int consumer_blocks;
   int producers;  // of one unit
 };

@@ -58,6 +58,7 @@ class RelayProducer {
       }
 
       maker_.form_t(buffer, gram, maker_.needs_balancing(buffer, gram), barrier_ + 1);
+      await_clear_flags();
       const bool unwanted = warp_ == kGateWarp && !ring().await_place(chunk);
       if (barrier_any(barrier_, kWarpgroupThreads, unwanted)) {
         if (has_next) own.loaded.wait(parity ^ 1);
@@ -90,16 +91,14 @@ class RelayProducer {
 #pragma unroll 1
       for (; chunk < end; ++chunk, cursor.advance())
         produce(shared.buffers[cursor.index()], cursor.parity(), shared.query_norms, chunk);
-      for (; chunk < chain_.chunks; ++chunk, cursor.advance()) {
-        if (barrier_any(barrier_, kWarpgroupThreads,
-                        warp_ == kGateWarp && !ring.await_ready(chunk)))
-          break;
-        if (warp_ != kGateWarp) continue;
-        RelayBuffer& buffer = shared.buffers[cursor.index()];
-        buffer.done.wait(cursor.parity() ^ 1);
-        as_leader(
-            [&] { ring.take(chunk, buffer.factors, buffer.ready, sides, chunk + 1 - kBuffers); });
+      if (chunk == chain_.chunks) break;
+      if (warp_ == kGateWarp) {
+        const int reached = take_from(ring, shared, sides, chunk, cursor);
+        if (lane_id() == 0) shared.reached = reached;
       }
+      meet();
+      cursor.advance(shared.reached - chunk);
+      chunk = shared.reached;
       if (chunk < chain_.chunks) quit(shared, cursor, sides);
     }
     if (chain_.write_slot != kNoSlot) pass_step();
@@ -113,6 +112,27 @@ class RelayProducer {
     if (warp_ != kGateWarp) return;
     if (is_elected()) function();
     __syncwarp();
+  }
+
+  // A mix's flags are clear before its relay starts.
+  __device__ __forceinline__ void await_clear_flags() const {
+    if (params_.mix_plan == nullptr) cudaGridDependencySynchronize();
+  }
+
+  // One warp brings the factors from `chunk` on. Returns the first chunk that did not come.
+  __device__ __forceinline__ int take_from(const Ring& ring, ConsumerShared& shared, Sides sides,
+                                           int chunk, Cursor cursor) const {
+    await_clear_flags();
+#pragma unroll 1
+    for (int ready = 0; chunk < chain_.chunks; ++chunk, --ready, cursor.advance()) {
+      if (ready == 0) ready = ring.await_ready(chunk);
+      if (ready == 0) break;
+      RelayBuffer& buffer = shared.buffers[cursor.index()];
+      buffer.done.wait(cursor.parity() ^ 1);
+      as_leader(
+          [&] { ring.take(chunk, buffer.factors, buffer.ready, sides, chunk + 1 - kBuffers); });
+    }
+    return chunk;
   }
 
   // Waits until the consumers have finished every earlier step, and so every load from the ring.

@@ -11,10 +11,17 @@ namespace gdn::cuda::hopper {
 
 inline constexpr int kRingChunks = 8;
 
-struct alignas(64) RingFlags {
-  int ready[kRingChunks];  // one more than the chunk that each place holds
-  int taken[2];            // each side has finished with so many chunks
-  int quitters;            // the sides that now form their own factors
+// Each end polls a cache line that only the other writes.
+struct RingFlags {
+  alignas(128) int ready[kRingChunks];  // one more than the chunk that each place holds
+  alignas(128) int taken[2];            // each side has finished with so many chunks
+  int quitters;                         // the sides that now form their own factors
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int& flag : ready) flag = 0;
+    taken[0] = taken[1] = quitters = 0;
+  }
 };
 
 struct alignas(128) RingPlace {
@@ -33,7 +40,7 @@ struct Rings {
   static size_t bytes(int units) {
     return flag_bytes(units) + units * kRingChunks * sizeof(RingPlace);
   }
-  static size_t flag_bytes(int units) { return ceil_div(units, 2) * 2 * sizeof(RingFlags); }
+  static size_t flag_bytes(int units) { return units * sizeof(RingFlags); }
 };
 
 // The halves of a unit's value columns that a consumers' block carries: one, or both.
@@ -49,24 +56,29 @@ class Ring {
 
   // For the consumers' blocks.
 
-  __device__ __forceinline__ bool await_ready(int chunk) const {
-    cudaGridDependencySynchronize();
+  // How many chunks from this one on are ready; none if the wait is given up.
+  __device__ __forceinline__ int await_ready(int chunk) const {
+    const int mine = chunk + lane_id() % kRingChunks;
 #pragma unroll 1
     for (int tries = 0; tries < kConsumerTries; ++tries) {
-      if (__all_sync(kAllLanes, load_acquiring(flags_.ready[chunk % kRingChunks]) > chunk))
-        return true;
+      const bool is_ready = load_acquiring(flags_.ready[mine % kRingChunks]) > mine;
+      const unsigned missing = __ballot_sync(kAllLanes, !is_ready) | 1 << kRingChunks;
+      if (missing % 2 == 0) {
+        __syncwarp();
+        order_async_accesses_to_global();
+        return __ffs(static_cast<int>(missing)) - 1;
+      }
     }
-    return false;
+    return 0;
   }
 
   // Arrives at `loaded` for the whole warpgroup. The sides have finished with the chunks before
   // `finished`.
   __device__ __forceinline__ void take(int chunk, ChunkFactors& factors, Barrier& loaded,
                                        Sides sides, int finished) const {
-    order_async_accesses_to_global();
-    loaded.expect(sizeof factors);
+    loaded.expect(kConsumedBytes);
     loaded.arrive_for(kWarpgroupThreads);
-    load_bytes(&factors, places_ + chunk % kRingChunks, sizeof factors, loaded);
+    load_bytes(&factors, places_ + chunk % kRingChunks, kConsumedBytes, loaded);
     report(sides, finished);
   }
 
@@ -79,7 +91,6 @@ class Ring {
 
   // False if nobody wants the chunk any more.
   __device__ __forceinline__ bool await_place(int chunk) const {
-    cudaGridDependencySynchronize();
     const volatile RingFlags& seen = flags_;
 #pragma unroll 1
     for (int tries = 0; tries < kProducerTries && chunk >= kRingChunks; ++tries) {
@@ -91,7 +102,7 @@ class Ring {
   }
 
   __device__ __forceinline__ void start_giving(int chunk, const ChunkFactors& factors) const {
-    store_bytes(places_ + chunk % kRingChunks, &factors, sizeof factors);
+    store_bytes(places_ + chunk % kRingChunks, &factors, kConsumedBytes);
   }
 
   __device__ __forceinline__ void finish_giving(int chunk) const {

@@ -253,8 +253,8 @@ class FactorMaker {
   // Multiplies this warp's tokens' factors of the columns of C.
   __device__ __forceinline__ void scale_columns(Buffers& buffers,
                                                 const AlongRows<float>& factor) const {
-    static_assert(ChunkFactors::kColumns == 0 && ChunkFactors::kFragColumns == 1);
-    if (lane_id() % 4 < 2) {
+    static_assert(ChunkFactors::kColumns == 2 && ChunkFactors::kFragColumns == 3);
+    if (lane_id() % 4 >= 2) {
       float* mine = buffers.factors.by_key[lane_id() % 4] + warp_ * kFragSide;
       mine[row_of(0)] *= factor.at[0];
       mine[row_of(2)] *= factor.at[1];

@@ -47,13 +47,13 @@ namespace gdn::cuda::hopper {
 template <class Work>
 struct ScanShared {
   union {
-    Line<kThreads> line;  // until the block knows its tasks
+    Planning planning;  // until the block knows its tasks
     Buffer buffers[kBuffers];
   };
   ParkedGates gates[2];
   Work work;
 
-  // Called by the whole block. The barriers lie past `line`.
+  // Called by the whole block. The barriers lie past `planning`.
   __device__ __forceinline__ void init_barriers() {
     if (warp_id() != 1 || lane_id() >= kBuffers) return;
     Buffer& buffer = buffers[lane_id()];
@@ -74,19 +74,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   auto& shared = shared_storage<Shared>();
   auto& tasks = shared.work;
-  if (params.workspace != nullptr || params.fewest_tokens > 0)
-    cudaTriggerProgrammaticLaunchCompletion();  // for the repair, or the short sequences
+  if (!params.plans_relay() && (params.workspace != nullptr || params.fewest_tokens > 0))
+    cudaTriggerProgrammaticLaunchCompletion();  // for a relay, the short sequences or the repair
   if (!params.repairs) prefetch_maps(params);
   shared.init_barriers();
   if (threadIdx.x == 0) tasks.init_barriers();
   if (kPass == Pass::kReverse && blockIdx.x == 0 && threadIdx.x == 0) *params.next_item = 0;
-  if (!tasks.set_up(params, shared.line)) return;
-  __syncthreads();
+  if (!__syncthreads_or(tasks.set_up(params, shared.planning))) return;
 
   if (const int warp = warp_id(); warp < kStateWarps) {
     grow_registers<kConsumerRegisters>();
     // The consumers have nothing else to do until the first step is ready.
-    if (kPass != Pass::kReverse && !params.repairs) {
+    if (kPass != Pass::kReverse && tasks.fills_padding()) {
       fill_uncomputed_outputs(params.problem, blockIdx.x * kStateWarps + warp,
                               gridDim.x * kStateWarps);
     }
@@ -144,21 +143,19 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class P, Pass kPass>
-void start_scan(const ScanParams& params, const Launch& launch) {
-  const int blocks = params.teams.blocks();
-  const bool cuts = params.workspace != nullptr;
-  const Grid grid{blocks, kThreads, sizeof(ScanShared<Tasks<kPass == Pass::kForward>>), cuts};
+void start_summaries(const ScanParams& params, const Launch& launch) {
   with_key_frags<kPass>(params, [&](auto key_frags) {
-    constexpr auto kScan = scan_kernel<P, key_frags, kPass>;
-    if (!cuts) return start<kScan>(grid, launch, params);
-    constexpr Pass kDirection = kPass == Pass::kSaving ? Pass::kForward : kPass;
+    start<summary_kernel<P, key_frags, kPass>>(
+        {params.teams.blocks(), kThreads, sizeof(ScanShared<SummaryWork>), true}, launch, params);
+  });
+}
 
-    start<summary_kernel<P, key_frags, kDirection>>(
-        {blocks, kThreads, sizeof(ScanShared<SummaryWork>), true}, launch, params);
-    start<kScan>(grid, launch, params);
-    ScanParams again = params;
-    again.repairs = true;
-    start<kScan>(grid, launch, again);
+template <class P, Pass kPass>
+void start_scan(const ScanParams& params, const Launch& launch) {
+  const Grid grid{params.teams.blocks(), kThreads,
+                  sizeof(ScanShared<Tasks<kPass == Pass::kForward>>), params.workspace != nullptr};
+  with_key_frags<kPass>(params, [&](auto key_frags) {
+    start<scan_kernel<P, key_frags, kPass>>(grid, launch, params);
   });
 }
 

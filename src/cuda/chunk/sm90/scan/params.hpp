@@ -37,6 +37,7 @@ struct ScanParams {
   int fewest_tokens;     // shorter sequences are left to the recurrent kernel
   bool repairs;          // this launch only redoes the chains whose windows dropped too much
   Workspace* workspace;  // null without cuts
+  MixPlan* mix_plan;     // null unless the device may choose a relay
   Rings rings;           // of a relay
   StateImage* stash;     // for each block, the initial state of its cut's chain; null if not needed
   bool reversed;
@@ -55,6 +56,9 @@ struct ScanParams {
 
   CUtensorMap q, k, v, o;
   CUtensorMap initial_state, final_state, checkpoint_state;
+
+  // Whether the scan does, since there is no plan kernel.
+  GDN_HOST_DEVICE bool plans_relay() const { return mix_plan != nullptr && workspace == nullptr; }
 
   GDN_HOST_DEVICE DType outgoing_dtype(int write_slot) const {
     return is_apart(write_slot) ? problem.checkpoint_state.dtype : problem.final_state.dtype;
@@ -77,34 +81,36 @@ ScanParams scan_params(const RuleProblem& problem, const Launch& launch, bool re
 void start_plan(const ScanParams& params, const Launch& launch);
 void start_clearing_flags(const ScanParams& params, const Launch& launch);
 
-// The files in instances/ define these two. Gradients span more than float16's
-// range, so the reverse pass is always in bfloat16, and converts float16 inputs on the way.
+// The files in instances/ define these three. Gradients span more than float16's range, so the
+// reverse pass is always in bfloat16, and converts float16 inputs on the way.
+template <class P, Pass kPass>
+void start_summaries(const ScanParams& params, const Launch& launch);
+
 template <class P, Pass kPass>
 void start_scan(const ScanParams& params, const Launch& launch);
 
 template <class P, Pass kPass>
 void start_relay(const ScanParams& params, const Launch& launch);
 
-// Each kernel after the first starts before the one ahead of it ends, and outlasts it.
+// Each kernel after the first starts before the one ahead of it ends, and outlasts it. So a mix's
+// relay, and then the short sequences, take the multiprocessors that the scan leaves.
 template <class P, Pass kPass>
-void start_pass(const ScanParams& params, const Launch& launch) {
+void start_pass(ScanParams params, const Launch& launch) {
   if (params.schedule.method == schedule::Method::kRelay) {
     start_clearing_flags(params, launch);
     return start_relay<P, kPass>(params, launch);
   }
-  // The short sequences follow the kernel that may leave multiprocessors free for them.
-  const auto run_short_sequences = [&] {
-    if (params.fewest_tokens > 0)
-      portable::run_short_sequences(params.problem, params.fewest_tokens, launch);
-  };
-
-  if (params.workspace != nullptr) start_plan(params, launch);
-  if (params.shape.may_relay) {
-    start_relay<P, kPass>(params, launch);
-    run_short_sequences();
+  const bool cuts = params.workspace != nullptr;
+  if (cuts) {
+    start_plan(params, launch);
+    start_summaries<P, kPass == Pass::kSaving ? Pass::kForward : kPass>(params, launch);
   }
   start_scan<P, kPass>(params, launch);
-  if (!params.shape.may_relay) run_short_sequences();
+  if (params.mix_plan != nullptr) start_relay<P, kPass>(params, launch);
+  if (params.fewest_tokens > 0)
+    portable::run_short_sequences(params.problem, params.fewest_tokens, launch);
+  params.repairs = true;
+  if (cuts) start_scan<P, kPass>(params, launch);
 }
 
 // Calls function(std::integral_constant<int, kKeyFrags>). Training pads every K to 128, as the

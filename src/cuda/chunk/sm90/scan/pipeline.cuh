@@ -232,6 +232,7 @@ class Cursor {
     return later;
   }
   __device__ __forceinline__ void advance() { step_ = step_ == 2 * kBuffers - 1 ? 0 : step_ + 1; }
+  __device__ __forceinline__ void advance(int steps) { step_ = (step_ + steps) % (2 * kBuffers); }
 
  private:
   uint32_t step_ = 0;  // in two rounds

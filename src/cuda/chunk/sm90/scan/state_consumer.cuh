@@ -4,7 +4,7 @@
 // in registers. Warp w of the eight has value columns 16 w to 16 w + 15.
 #pragma once
 
-#include "cuda/chunk/sm90/scan/pipeline.cuh"
+#include "cuda/chunk/sm90/scan/saved_row.cuh"
 #include "cuda/rule/state_transfer.cuh"
 
 namespace gdn::cuda::hopper {
@@ -80,8 +80,15 @@ class StateConsumer {
     state_.fill(0.0F);
     if (task.start == Task::kIdentity) add_to_diagonal({1.0F, 1.0F});
     float decay = 1.0F;
-    for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk)
+    Exponents set_aside = unshifted();
+    for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) {
+      // M shrinks out of float16's range, which would slow every later chunk. With V = 0, the scale
+      // of its rows is free.
+      if (kNeedsShifts<P> && task.start == Task::kIdentity && (chunk - task.first_chunk) % 8 == 0)
+        state_.enlarge(set_aside);
       decay *= advance<false>(task, chunk);
+    }
+    state_.shift = {state_.shift.at[0] + set_aside.at[0], state_.shift.at[1] + set_aside.at[1]};
     state_.remove_shift();
     task.start == Task::kIdentity ? store_m(summary, decay) : store_n(summary);
   }
@@ -237,8 +244,9 @@ class StateConsumer {
 
     // Z K^T and Z Q^T. The second half of Z Q^T runs while the residual is formed, in the registers
     // of the first half of the operand.
-    if (kSaves && chunk % 2 == 0)
-      save(params_.saved.states, source, chunk, 0, state_.z, state_.unshift());
+    constexpr bool kSavesOperands = kSaves && !kNeedsShifts<P>;
+    const SavedRow saved_state(params_.saved.states, source, chunk, warp_, 0, chunk % 2 == 0);
+    if constexpr (kSaves && kNeedsShifts<P>) saved_state.store(state_.z, state_.unshift());
     Frag16 recalled[kTileFrags], output[kTileFrags];
     Left<P> z[kKeyTiles][kTileFrags];
     round_state(z);
@@ -255,16 +263,23 @@ class StateConsumer {
     wgmma_acquire(z);
     constexpr int kLast = kKeyTiles - 1;
     const auto& half = buffer.kq.half;
+    const auto saving_state = [&](int first) {
+      return [&, first](int step) {
+        const int j = first + step / 2;
+        if constexpr (kSavesOperands)
+          if (step % 2 == 1) saved_state.store(j, z[j / kTileFrags][j % kTileFrags]);
+      };
+    };
     if constexpr (kOutputs && kLast > 0)
       start_product<false>(output, z[0], TileColumns(&half[0].q));
-    start_product<false>(recalled, z[0], TileColumns(&half[0].k));
+    start_product<false>(recalled, z[0], TileColumns(&half[0].k), saving_state(0));
     if constexpr (kLast > 0) {
       wgmma_commit();
-      start_product<true>(recalled, z[kLast], TileColumns(&half[kLast].k));
+      start_product<true>(recalled, z[kLast], TileColumns(&half[kLast].k), saving_state(2));
     }
     wgmma_commit();
     if constexpr (kOutputs) {
-      start_product<(kLast > 0)>(output, z[kLast], TileColumns(&half[kLast].q));
+      start_product<(kLast > 0)>(output, z[kLast], TileColumns(&half[kLast].q), saving_state(4));
       wgmma_commit();
     }
     buffer.await_t(parity);
@@ -302,7 +317,7 @@ class StateConsumer {
     if constexpr (kOutputs && kNeedsShifts<P>) wgmma_await<0>(output);
     Frag16 update[kTileFrags];
     wgmma_acquire(residual);
-    start_product<false>(update, residual, TileColumns(&buffer.factors.t));
+    start_product<false>(update, residual, TileColumns(&buffer.factors.t), saving_state(6));
     wgmma_commit();
     if constexpr (kOutputs && !kNeedsShifts<P>) wgmma_await<1>(output, z[kLast]);
     __syncwarp();  // or ptxas puts the next multiplications between those products, and delays them
@@ -325,9 +340,10 @@ class StateConsumer {
     wgmma_await<0>(update, residual);
 
     // O^T += E^T P^T and Z += E^T write K
-    if (kSaves)
-      save(params_.saved.residuals, source, chunk, chunk % 2 * kTileFrags, update,
-           reshift(shifts.residuals, unshifted()));
+    const SavedRow saved_residuals(params_.saved.residuals, source, chunk, warp_,
+                                   chunk % 2 * kTileFrags, true);
+    if constexpr (kSaves && kNeedsShifts<P>)
+      saved_residuals.store(update, reshift(shifts.residuals, unshifted()));
     Left<P> u[kTileFrags], written[kTileFrags];
     const TileRows<2> keys = buffer.kq.key_rows();
     const auto write = [&](int first, int end) {
@@ -344,6 +360,7 @@ class StateConsumer {
     if constexpr (kOutputs) {
 #pragma unroll
       for (int j = 0; j < kTileFrags; ++j) u[j] = to_left<P>(update[j]);
+      if (kSavesOperands) saved_residuals.store_two(0, u);
       wgmma_acquire(u);
       start_product<true>(output, u, TileColumns(&buffer.factors.p));
       wgmma_commit();
@@ -353,6 +370,7 @@ class StateConsumer {
     wgmma_commit();
     if constexpr (kOutputs) {
       wgmma_await<1>(output, u);
+      if (kSavesOperands) saved_residuals.store_two(2, u);
       if (shifts.any) reshift_output(output, buffer, shifts.residuals, unshifted(), 1);
 #pragma unroll
       for (int j = 0; j < kTileFrags; ++j) {
@@ -373,9 +391,8 @@ class StateConsumer {
     Tile& values = buffer.v[half()];
 
     // Z K^T
-    if (kOutputs && (place % 2 == 1 || (place + 1) * kChunk >= source.span.length)) {
-      save(params_.saved.states, source, place, 0, state_.z, state_.unshift());
-    }
+    const SavedRow saved(params_.saved.states, source, place, warp_, 0,
+                         place % 2 == 1 || (place + 1) * kChunk >= source.span.length);
     const bool from_float16 = params_.problem.k.dtype == DType::kFloat16;
     Frag16 recalled[kTileFrags];
     Left<P> z[kKeyTiles][kTileFrags];
@@ -383,8 +400,16 @@ class StateConsumer {
     buffer.loaded.wait(parity);
     if (from_float16) buffer.await_t(parity);  // K and Q have been converted by then
     wgmma_acquire(z);
-    start_product<false>(recalled, z[0], TileColumns(&buffer.kq.half[0].k));
-    start_product<true>(recalled, z[1], TileColumns(&buffer.kq.half[1].k));
+    const auto save = [&](int j) {
+      if (kOutputs) saved.store(j, z[j / kTileFrags][j % kTileFrags]);
+    };
+    const auto saving = [&](int first) {
+      return [&, first](int step) {
+        if (step % 2 == 1) save(first + step / 2);
+      };
+    };
+    start_product<false>(recalled, z[0], TileColumns(&buffer.kq.half[0].k), saving(0));
+    start_product<true>(recalled, z[1], TileColumns(&buffer.kq.half[1].k), saving(2));
     wgmma_commit();
 
     buffer.await_t(parity);
@@ -398,8 +423,10 @@ class StateConsumer {
 #pragma unroll
       for (Left<P>& frag : upstream) frag = to_bfloat16(frag.plane[0]);
     }
+    save(4);
     buffer.await_p(parity);
     wgmma_await<0>(recalled, z);
+    save(5);
 
     // Y^T = Z K^T read + dO^T P
 #pragma unroll
@@ -408,7 +435,7 @@ class StateConsumer {
           scaled_columns(recalled[j], buffer.factors.by_key[ChunkFactors::kRead] + j * kFragSide);
     }
     wgmma_acquire(recalled, upstream);
-    start_product<true>(recalled, upstream, TileRows(&buffer.factors.p));
+    start_product<true>(recalled, upstream, TileRows(&buffer.factors.p), saving(6));
     wgmma_commit();
     Left<P> scaled_d_o[kTileFrags];
 #pragma unroll
@@ -479,23 +506,6 @@ class StateConsumer {
   __device__ __forceinline__ void round_state(Left<P> (&z)[kKeyTiles][kTileFrags]) const {
 #pragma unroll
     for (int j = 0; j < kKeyFrags; ++j) z[j / kTileFrags][j % kTileFrags] = to_left<P>(state_.z[j]);
-  }
-
-  // Stores blocks in this warp's row of the matrix of the segment that holds the chunk at `place`.
-  template <int N>
-  __device__ __forceinline__ void save(const SegmentMatrices& matrices, const ChunkSource& source,
-                                       int place, int first_column, const Frag16 (&frags)[N],
-                                       const AlongRows<float>& factor) const {
-    const int index = source.unit.first_value / kFragSide + warp_;
-    if (index >= matrices.rows) return;
-    PackedFrag* row = reinterpret_cast<PackedFrag*>(
-                          matrices.row(source.first_segment + place / 2, source.unit.head, index)) +
-                      first_column;
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      if (j < matrices.columns)
-        row[j].store(to_left<BFloat16>(kNeedsShifts<P> ? scaled_rows(frags[j], factor) : frags[j]));
-    }
   }
 
   // Every step passes every barrier, so that their phases stay together.

@@ -1,11 +1,11 @@
-// Places the cuts, unless the lengths turn out to suit whole sequences or a relay, and finds each
+// Places the cuts, unless the lengths turn out to suit whole sequences or a mix, and finds each
 // block's window. Block b here plans for block b of the scan.
 //
 // A token multiplies the state by exp(g) (I - beta k k^T), whose norm is at most
 // exp(g) max(1, |1 - beta |k|^2|). A window ends where the product of these is below 2^-24. The
 // scan then checks that the state before it was no larger than that allows. The reverse pass
 // multiplies by the transposes.
-#include "cuda/chunk/sm90/scan/pipeline.cuh"
+#include "cuda/chunk/sm90/schedule/mix.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace gdn::cuda::hopper {
@@ -26,11 +26,7 @@ struct Shared {
   Line<kThreads> line;
   Line<kThreads>::Point points[kMaxBlocks + 1];
   float partial[kWarps];
-
-  // The sequences that have work.
-  int count;
-  int widest;
-  int listed[kMaxBlocks];  // in any order; all of them, if a relay has room for them
+  MixPlanner planner;
 };
 
 // The history of one unit before a cut, as the whole block sees it.
@@ -247,38 +243,12 @@ __device__ __forceinline__ Cut cut_at(const ScanParams& params, const Shared& sh
   return chunk > 0 && chunk >= chunks ? Cut{chain + 1, 0} : Cut{chain, chunk};
 }
 
-__device__ __forceinline__ void measure_batch(const ScanParams& params, Shared& shared) {
-  if (params.shape.may_relay) {
-    if (threadIdx.x == 0) shared.count = shared.widest = 0;
-    __syncthreads();
-  }
-  shared.line.measure(params.problem.sequences, [&](int sequence) {
-    const int width = chain_width(params, sequence);
-    if (width > 0 && params.shape.may_relay) {
-      atomicMax(&shared.widest, width);
-      if (const int place = atomicAdd(&shared.count, 1); place < kMaxBlocks)
-        shared.listed[place] = sequence;
-    }
-    return width;
-  });
-  __syncthreads();
-}
-
-// Whether the sequences that have work are best relayed. If so, the later kernels find no window.
-__device__ __forceinline__ bool plan_relay(const ScanParams& params, const Shared& shared) {
-  schedule::Schedule chosen;
-  if (shared.count > 0 &&
-      shared.count * params.shape.tracks * params.shape.team_size < params.shape.blocks) {
-    chosen = schedule::choose(shared.count, shared.line.length(), shared.widest, params.shape,
-                              params.costs);
-  }
-  Workspace& plan = *params.workspace;
-  const int index = threadIdx.x;
-  if (blockIdx.x == 0 && index == 0) plan.relay = chosen;
-  if (chosen.method != schedule::Method::kRelay) return false;
-  if (index == 0) plan.windows[blockIdx.x] = {};
-  if (blockIdx.x == 0 && index < shared.count) plan.relayed[index] = shared.listed[index];
-  if (blockIdx.x == 0 && index < chosen.units) params.rings.flags[index] = {};
+// Publishes a mix, or whole sequences, if that is faster than cuts. One warp calls this.
+__device__ __forceinline__ bool plan_no_cuts(const ScanParams& params, const Shared& shared) {
+  const schedule::Mix mix = shared.planner.choose(params);
+  const int length = shared.line.length() * params.shape.tracks;
+  if (mix.time > schedule::time_of_cuts(length, params.shape, params.costs)) return false;
+  if (blockIdx.x == 0) shared.planner.publish(params, mix, params.workspace->uncut);
   return true;
 }
 
@@ -319,8 +289,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   cudaTriggerProgrammaticLaunchCompletion();
   if (params.stash != nullptr && threadIdx.x == kThreads - 1) prefetch_map(params.initial_state);
   Shared& shared = shared_storage<Shared>();
-  measure_batch(params, shared);
-  if (!params.shape.may_relay || !plan_relay(params, shared)) plan_cuts(params, shared);
+  const bool may_choose = !params.knows_lengths && params.problem.sequences <= kMostMixedSequences;
+  if (may_choose) shared.planner.measure(params);
+  shared.line.measure(params.problem.sequences,
+                      [&](int sequence) { return chain_width(params, sequence); });
+  __syncthreads();
+  const bool is_uncut =
+      may_choose && __syncthreads_or(warp_id() == 0 && plan_no_cuts(params, shared)) != 0;
+  Workspace& plan = *params.workspace;
+  if (threadIdx.x == 0 && blockIdx.x == 0) {
+    plan.is_uncut = is_uncut;
+    if (!is_uncut) plan.uncut.mix = {};
+  }
+  if (!is_uncut) return plan_cuts(params, shared);
+  if (threadIdx.x == 0)
+    plan.windows[blockIdx.x] = {};  // so there is nothing to summarise or repair
 }
 
 }  // namespace

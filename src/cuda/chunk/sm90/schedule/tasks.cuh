@@ -3,57 +3,43 @@
 // them to the consumers.
 #pragma once
 
-#include "cuda/chunk/sm90/scan/pipeline.cuh"
+#include "cuda/chunk/sm90/schedule/mix.cuh"
 
 namespace gdn::cuda::hopper {
+
+// What a block needs only to find its stretch.
+struct Planning {
+  MixPlanner planner;
+  schedule::Mix mix;
+  Line<kThreads> line;
+};
 
 // Training has no slots.
 template <bool kSlots>
 class Tasks {
  public:
-  // Called by the whole block. `line` lies where TMA will write afterwards. False if the block has
-  // nothing to do.
-  __device__ __forceinline__ bool set_up(const ScanParams& params, Line<kThreads>& line) {
-    const auto [team, member] = params.teams.size.divide(blockIdx.x);
-    const int index = threadIdx.x;
-    const Workspace* plan = params.workspace;
+  // Called by the whole block. `planning` lies where TMA will write afterwards. False if the block
+  // has nothing to do.
+  __device__ __forceinline__ bool set_up(const ScanParams& params, Planning& planning) {
+    const int team = params.teams.size.divide(blockIdx.x).quotient;
+    if (threadIdx.x == 0) {
+      folds_ = {0, 0, true};
+      first_chunk_ = watched_chunk_ = 0;
+      watches_keys_ = false;
+      fills_padding_ = !params.repairs;
+      widest_ = INT32_MAX;
+    }
     if (params.repairs) return set_up_repair(params, team);
-    if (plan != nullptr) {
-      if (index < 2) cuts_[index] = plan->cuts[team + index];
-    } else if (params.knows_lengths) {
-      const int each =
-          divide(params.problem.sequences * params.shape.tracks + params.teams.count - 1,
-                 params.teams.count)
-              .quotient;
-      if (index < 2)
-        cuts_[index] = {min((team + index) * each, params.problem.sequences * params.shape.tracks),
-                        0};
-    } else {
-      const auto width = [&](int sequence) { return chain_width(params, sequence); };
-      line.measure(params.problem.sequences, width);
-      __syncthreads();
-      if (index < 2)
-        cuts_[index] = {line.after(params.problem.sequences, params.shape.tracks, team + index,
-                                   params.teams.count, width)
-                            .nearest_chain(),
-                        0};
-    }
-    const bool is_relayed = kSlots && params.shape.may_relay && plan->relays();
-    const Window window = plan != nullptr ? plan->windows[blockIdx.x] : Window{};
-    const bool is_followed = plan != nullptr && team + 1 < params.teams.count;
-    const Window next =
-        is_followed ? plan->windows[blockIdx.x + params.teams.size.value()] : Window{};
-    const bool folds = window.kind != Window::kReplayed;
-    if (folds || is_relayed) cudaGridDependencySynchronize();
-    if (index == 0) {
-      folds_ = folds ? plan->folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
-      first_chunk_ = folds ? cuts_[0].chunk : window.first_chunk;
-      watched_chunk_ = next.drops_history() ? next.first_chunk : 0;
-      watches_keys_ = next.drops_history() && next.takes_unit_keys;
-    }
+    bool has_work = true;
+    if (params.workspace == nullptr || !set_up_cuts(params, team))
+      has_work = set_up_uncut(params, planning, team);
     publish_to_async_units();
-    return !is_relayed;
+    if (!has_work) cudaGridDependencySynchronize();
+    return has_work;
   }
+
+  // Of the outputs that no sequence computes. In a mix, the relay does.
+  __device__ __forceinline__ bool fills_padding() const { return fills_padding_; }
 
   __device__ __forceinline__ void init_barriers() {
     passed_.init(kWarpSize);
@@ -114,6 +100,80 @@ class Tasks {
  private:
   static constexpr int kPassingWarp = kStateWarps + 2;
 
+  // False if the plan kernel has made none.
+  __device__ __forceinline__ bool set_up_cuts(const ScanParams& params, int team) {
+    const Workspace& plan = *params.workspace;
+    const Cut cut = plan.cuts[team + threadIdx.x % 2];
+    const Window window = plan.windows[blockIdx.x];
+    const bool is_followed = team + 1 < params.teams.count;
+    const Window next = is_followed ? watched_window(params) : Window{};
+    if (plan.is_uncut) return false;
+    if (threadIdx.x < 2) cuts_[threadIdx.x] = cut;
+    const bool folds = window.kind != Window::kReplayed;
+    if (folds) cudaGridDependencySynchronize();
+    if (threadIdx.x == 0) {
+      folds_ = folds ? plan.folds[blockIdx.x] : Folds{0, 0, window.first_chunk == 0};
+      first_chunk_ = folds ? cut.chunk : window.first_chunk;
+      watched_chunk_ = next.drops_history() ? next.first_chunk : 0;
+      watches_keys_ = next.drops_history() && next.takes_unit_keys;
+    }
+    return true;
+  }
+
+  // Whole sequences, less those that a mix relays.
+  __device__ __forceinline__ bool set_up_uncut(const ScanParams& params, Planning& planning,
+                                               int team) {
+    const int sequences = params.problem.sequences;
+    const int tracks = params.shape.tracks;
+    const int index = threadIdx.x;
+    const schedule::Mix& mix = planning.mix;
+    const bool has_mix = !params.knows_lengths && sequences <= kMostMixedSequences;
+    if (has_mix && !find_mix(params, planning, team)) return false;
+    if (params.knows_lengths || (has_mix && schedule::is_even(mix.rest, sequences))) {
+      const int each =
+          divide(sequences * tracks + params.teams.count - 1, params.teams.count).quotient;
+      if (index < 2) cuts_[index] = {min((team + index) * each, sequences * tracks), 0};
+    } else if (has_mix && schedule::is_worth_packing(mix.rest)) {
+      if (warp_id() == 0) {
+        const schedule::Packing packing = planning.planner.pack(params, mix, team);
+        if (index < 2) cuts_[index] = {index == 0 ? packing.first() : packing.end(), 0};
+      }
+    } else {
+      const auto width = [&](int sequence) {
+        return has_mix ? planning.planner.width_up_to(sequence, widest_)
+                       : chain_width(params, sequence);
+      };
+      planning.line.measure(sequences, width);
+      __syncthreads();
+      const int teams = has_mix ? mix.teams : params.teams.count;
+      if (index < 2)
+        cuts_[index] = {
+            planning.line.after(sequences, tracks, team + index, teams, width).nearest_chain(), 0};
+    }
+    return true;
+  }
+
+  // False if the mix leaves this team's multiprocessors to its relay.
+  __device__ __forceinline__ bool find_mix(const ScanParams& params, Planning& planning, int team) {
+    const Workspace* plan = params.workspace;
+    if (plan != nullptr && team >= plan->uncut.mix.teams) return false;
+    planning.planner.measure(params);
+    __syncthreads();
+    if (warp_id() == 0) {
+      const schedule::Mix mix = plan != nullptr ? plan->uncut.mix : planning.planner.choose(params);
+      if (blockIdx.x == 0 && params.plans_relay())
+        planning.planner.publish(params, mix, *params.mix_plan);
+      if (lane_id() == 0) {
+        planning.mix = mix;
+        widest_ = mix.rest.widest;
+        fills_padding_ = !mix.relays();
+      }
+    }
+    __syncthreads();
+    if (params.plans_relay()) cudaTriggerProgrammaticLaunchCompletion();
+    return team < planning.mix.teams;
+  }
+
   // The block after a chain's first mistaken window redoes the whole chain.
   __device__ __forceinline__ bool set_up_repair(const ScanParams& params, int team) {
     const Workspace& plan = *params.workspace;
@@ -128,9 +188,6 @@ class Tasks {
     if (threadIdx.x == 0) {
       cuts_[0] = {chain, 0};
       cuts_[1] = {chain + 1, 0};
-      folds_ = {0, 0, true};
-      first_chunk_ = watched_chunk_ = 0;
-      watches_keys_ = false;
     }
     return true;
   }
@@ -142,16 +199,18 @@ class Tasks {
   }
 
   // A whole sequence with its states. Its source is kNoSlot if it has no work.
-  __device__ __forceinline__ static Task with_states(const ScanParams& params, int sequence) {
+  __device__ __forceinline__ Task with_states(const ScanParams& params, int sequence) const {
     const RuleProblem& p = params.problem;
     const bool pooled = kSlots && params.uses_slots;
     Task task = sequence_task(params, sequence);
     const CheckedSequence checked = check_sequence(p, sequence);
-    const bool is_short = kSlots && task.span.length < params.fewest_tokens;
+    const bool is_elsewhere = (kSlots && task.span.length < params.fewest_tokens) ||
+                              task.end_chunk + schedule::kChainCost > widest_;
     task.span = checked.span;
     task.end_chunk = ceil_div(task.span.length, kChunk);
-    task.source =
-        is_short || (task.end_chunk == 0 && !p.final_state.present()) ? kNoSlot : checked.read_slot;
+    task.source = is_elsewhere || (task.end_chunk == 0 && !p.final_state.present())
+                      ? kNoSlot
+                      : checked.read_slot;
     if (p.initial_state.present() && (!pooled || p.slots.reads_state(sequence)))
       task.start = Task::kInitialState;
     if (checked.broken) task.start = Task::kNaN;
@@ -166,7 +225,9 @@ class Tasks {
 #pragma unroll 1
     for (; sequence < end; sequence += kWarpSize) {
       const int mine = sequence + lane_id();
-      const unsigned found = __ballot_sync(kAllLanes, mine < end && chain_width(params, mine) > 0);
+      const int width = mine < end ? chain_width(params, mine) : 0;
+      // With a branch here, ptxas takes the producers' loop to diverge, and runs out of registers.
+      const unsigned found = __ballot_sync(kAllLanes, (width > 0) & (width <= widest_));
       if (found != 0) return sequence + __ffs(static_cast<int>(found)) - 1;
     }
     return end;
@@ -254,7 +315,9 @@ class Tasks {
   Folds folds_;
   int first_chunk_;
   int watched_chunk_;
+  int widest_;  // wider sequences are relayed
   bool watches_keys_;
+  bool fills_padding_;
   TaskSlots<> tasks_;
   // Offsets and slots come from device memory, and consecutive chains mostly share them.
   TaskSlots<kStateWarps> sequences_;

@@ -1,9 +1,10 @@
-// What the kernels of a scan with cuts pass to each other.
+// What the kernels of a scan with cuts or a mix pass to each other.
 // schedule/cost_model.hpp defines units, teams and chains.
 #pragma once
 
 #include "cuda/chunk/sm90/state_image.cuh"
 #include "cuda/schedule/line.cuh"
+#include "cuda/schedule/mix.hpp"
 
 namespace gdn::cuda::hopper {
 
@@ -77,19 +78,24 @@ struct Folds {
   bool from_initial_state;
 };
 
+// Of a batch with more, the scan finds each block's share on a Line, and none is relayed.
+inline constexpr int kMostMixedSequences = 512;
+
+// From the plan kernel, or without one from the scan's first block.
+struct MixPlan {
+  schedule::Mix mix;
+  int sequences[kMaxBlocks];  // those that are relayed
+};
+
 // Up to two summaries for each block follow it, or a relay's rings.
 struct alignas(256) Workspace {
-  schedule::Schedule relay;    // from a plan kernel that may choose one; if not, another method
-  int relayed[kMaxBlocks];     // the sequences of that relay
+  MixPlan uncut;
+  bool is_uncut;               // from the plan kernel; `uncut` then holds
   Cut cuts[kMaxBlocks + 1];    // for each team; from the plan kernel
   Window windows[kMaxBlocks];  // for each block; from the plan kernel
   Folds folds[kMaxBlocks];     // for each block; from the summary kernel
   // For each block and value column, the exponent of the state where the next window starts.
   int16_t watched[kMaxBlocks][kUnitValues];
-
-  __device__ __forceinline__ bool relays() const {
-    return relay.method == schedule::Method::kRelay;
-  }
 
   __device__ __forceinline__ Summary* summaries() { return reinterpret_cast<Summary*>(this + 1); }
 };

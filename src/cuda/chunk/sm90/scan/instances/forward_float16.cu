@@ -3,6 +3,7 @@
 
 namespace gdn::cuda::hopper {
 
+template void start_summaries<Float16, Pass::kForward>(const ScanParams&, const Launch&);
 template void start_scan<Float16, Pass::kForward>(const ScanParams&, const Launch&);
 template void start_scan<Float16, Pass::kSaving>(const ScanParams&, const Launch&);
 

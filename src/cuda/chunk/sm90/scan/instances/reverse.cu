@@ -3,6 +3,7 @@
 
 namespace gdn::cuda::hopper {
 
+template void start_summaries<BFloat16, Pass::kReverse>(const ScanParams&, const Launch&);
 template void start_scan<BFloat16, Pass::kReverse>(const ScanParams&, const Launch&);
 
 }  // namespace gdn::cuda::hopper

@@ -1,0 +1,133 @@
+// Chooses a mix from the lengths; see schedule/mix.hpp. Every block comes to the same one by
+// itself.
+#pragma once
+
+#include "cuda/chunk/sm90/scan/pipeline.cuh"
+#include "cuda/schedule/mix.hpp"
+
+namespace gdn::cuda::hopper {
+
+// It lives in shared memory. One warp calls each function but measure().
+class MixPlanner {
+ public:
+  // Called by the whole block, which must then synchronise.
+  __device__ __forceinline__ void measure(const ScanParams& params) {
+    static_assert(kMostMixedSequences == kThreads);
+    const RuleProblem& p = params.problem;
+    const int sequence = threadIdx.x;
+    int width = 0;
+    if (sequence < p.sequences) {
+      width = chain_width(params, sequence);
+      if (width == 0 && params.fewest_tokens > 0 && p.slots.read_slot(sequence) != kNoSlot)
+        width = kShort;
+    }
+    widths_[sequence] = width;
+  }
+
+  __device__ __forceinline__ schedule::Mix choose(const ScanParams& params) const {
+    const schedule::Shape& shape = params.shape;
+    schedule::Tally all{};
+    int shorts = 0;
+#pragma unroll 1
+    for (int sequence = lane_id(); sequence < params.problem.sequences; sequence += kWarpSize) {
+      count_in(all, widths_[sequence]);
+      shorts += widths_[sequence] == kShort;
+    }
+    all = over_warp(all);
+    const schedule::Mix plain = schedule::unmixed(all, shape, params.costs);
+    if (!schedule::is_worth_mixing(all, shape)) return plain;
+
+    static_assert(schedule::kMixes == kWarpSize);
+    const int classes = schedule::classes_in_mix(lane_id());
+    schedule::Tally relayed{};
+    schedule::Tally rest{};
+    for_each_with_work(params, INT32_MAX, [&](int, int width) {
+      const bool is_relayed = schedule::class_of(width, all.widest) < classes;
+      count_in(relayed, is_relayed ? width : 0);
+      count_in(rest, is_relayed ? 0 : width);
+    });
+    const schedule::Mix mine = schedule::mix_at(
+        lane_id(), relayed, rest, __reduce_add_sync(kAllLanes, shorts), shape, params.costs);
+    const unsigned time = __float_as_uint(mine.time);
+    const unsigned least = __reduce_min_sync(kAllLanes, time);
+    if (__uint_as_float(least) >= plain.time) return plain;
+    // Of equal times, the last has the most producers.
+    return from_lane(mine, kWarpSize - 1 - __clz(__ballot_sync(kAllLanes, time == least)));
+  }
+
+  // For later kernels, which must not be admitted before this is over.
+  __device__ __forceinline__ void publish(const ScanParams& params, const schedule::Mix& mix,
+                                          MixPlan& plan) const {
+    plan.mix = mix;
+    if (mix.relays()) {
+      int place = 0;
+      for_each_with_work(params, INT32_MAX, [&](int sequence, int width) {
+        if (width > mix.rest.widest) plan.sequences[place++] = sequence;
+      });
+#pragma unroll 1
+      for (int unit = lane_id(); unit < mix.relay.units; unit += kWarpSize)
+        params.rings.flags[unit].clear();
+    }
+    __threadfence();
+  }
+
+  // A team's share of the rest.
+  __device__ __forceinline__ schedule::Packing pack(const ScanParams& params,
+                                                    const schedule::Mix& mix, int team) const {
+    using schedule::Packing;
+    static_assert(Packing::kCapacities == kWarpSize);
+    const int tracks = params.shape.tracks;
+    Packing packing(Packing::capacity_at(lane_id(), mix.rest, tracks, mix.teams), team,
+                    params.problem.sequences * tracks);
+    for_each_with_work(params, mix.rest.widest, [&](int sequence, int width) {
+      packing.add(sequence * tracks, tracks, width);
+    });
+    const unsigned enough = __ballot_sync(kAllLanes, packing.teams() <= mix.teams);
+    return from_lane(packing, __ffs(static_cast<int>(enough)) - 1);
+  }
+
+  __device__ __forceinline__ int width_up_to(int sequence, int widest) const {
+    return widths_[sequence] <= widest ? max(widths_[sequence], 0) : 0;
+  }
+
+ private:
+  static constexpr int kShort = -1;  // left to the recurrent kernel
+
+  __device__ __forceinline__ static void count_in(schedule::Tally& tally, int width) {
+    tally = {tally.count + (width > 0), tally.sum + max(width, 0), max(tally.widest, width)};
+  }
+
+  __device__ __forceinline__ static schedule::Tally over_warp(const schedule::Tally& tally) {
+    return {__reduce_add_sync(kAllLanes, tally.count), __reduce_add_sync(kAllLanes, tally.sum),
+            __reduce_max_sync(kAllLanes, tally.widest)};
+  }
+
+  template <class Value>
+  __device__ __forceinline__ static Value from_lane(Value value, int lane) {
+    int words[sizeof(Value) / sizeof(int)];
+    memcpy(words, &value, sizeof value);
+#pragma unroll
+    for (int& word : words) word = __shfl_sync(kAllLanes, word, lane);
+    memcpy(&value, words, sizeof value);
+    return value;
+  }
+
+  // Every lane calls function(sequence, width) for each sequence up to this width.
+  template <class Function>
+  __device__ __forceinline__ void for_each_with_work(const ScanParams& params, int widest,
+                                                     Function function) const {
+#pragma unroll 1
+    for (int first = 0; first < params.problem.sequences; first += kWarpSize) {
+      const int width = width_up_to(first + lane_id(), widest);
+#pragma unroll 1
+      for (unsigned left = __ballot_sync(kAllLanes, width > 0); left != 0; left &= left - 1) {
+        const int lane = __ffs(static_cast<int>(left)) - 1;
+        function(first + lane, __shfl_sync(kAllLanes, width, lane));
+      }
+    }
+  }
+
+  int widths_[kMostMixedSequences];
+};
+
+}  // namespace gdn::cuda::hopper
