@@ -149,7 +149,7 @@ inline BlindSchedule choose_blindly(int sequences, int widest, const Shape& shap
   const Schedule all = choose(sequences, sum, widest, uncut, costs);
   const Schedule alone = choose(1, widest, widest, uncut, costs);
   const float worst = all.method == Method::kRelay ? all.time : time_of_whole(widest, costs);
-  const bool may_mix = alone.method == Method::kRelay && alone.time + 2 * kMixDelay < worst;
+  const bool may_mix = alone.method == Method::kRelay && alone.time + 2.5F * kMixDelay < worst;
   const Schedule cut = choose(1, widest, widest, shape, costs);
   if (cut.method == Method::kCuts && kLeadOfCuts + cut.time < alone.time)
     return {cut, alone.method == Method::kRelay};

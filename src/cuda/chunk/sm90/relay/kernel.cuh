@@ -56,6 +56,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = warp_id();
   const int group = warp / kWarpgroupWarps;
+  prefetch_maps(params);
   // The scan's blocks admit this kernel only when its plan is in memory and its flags are clear.
   const MixPlan* plan = params.mix_plan;
   if (plan != nullptr) cudaTriggerProgrammaticLaunchCompletion();
@@ -70,7 +71,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (blockIdx.x == gridDim.x - 1) cudaGridDependencySynchronize();
   };
   if (blockIdx.x >= blocks) return outlast_kernel_before();
-  prefetch_maps(params);
 
   if (const int block = blockIdx.x - units * sides; block >= 0) {
     ProducerShared& shared = shared_storage<RelayShared>().producer;

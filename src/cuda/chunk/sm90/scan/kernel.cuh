@@ -80,7 +80,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   shared.init_barriers();
   if (threadIdx.x == 0) tasks.init_barriers();
   if (kPass == Pass::kReverse && blockIdx.x == 0 && threadIdx.x == 0) *params.next_item = 0;
-  if (!__syncthreads_or(tasks.set_up(params, shared.planning))) return;
+  const bool has_work = __syncthreads_or(tasks.set_up(params, shared.planning)) != 0;
+  tasks.admit_relay(params);
+  if (!has_work) return;
 
   if (const int warp = warp_id(); warp < kStateWarps) {
     grow_registers<kConsumerRegisters>();

@@ -8,7 +8,8 @@ namespace gdn::cuda::hopper {
 // One row of fragments of a segment's matrix.
 //
 // A multiprocessor stores only 32 bytes a cycle, and a warp that offers more waits. So the
-// consumers store an operand piecemeal, between the steps of the products that read it.
+// consumers store an operand piecemeal, between the steps of the products that read it. L2 drops it
+// first, and keeps the keys and the rings.
 class SavedRow {
  public:
   // In the segment that holds the chunk at `place`.
@@ -26,10 +27,10 @@ class SavedRow {
     asm volatile(
         "{ .reg .pred p;\n"
         "setp.gt.s32 p, %1, %2;\n"
-        "@p st.global.b32 [%0], %3;\n"
-        "@p st.global.b32 [%0 + 128], %4;\n"
-        "@p st.global.b32 [%0 + 256], %5;\n"
-        "@p st.global.b32 [%0 + 384], %6; }" ::"l"(words_ + j * 4 * kWarpSize),
+        "@p st.global.cs.b32 [%0], %3;\n"
+        "@p st.global.cs.b32 [%0 + 128], %4;\n"
+        "@p st.global.cs.b32 [%0 + 256], %5;\n"
+        "@p st.global.cs.b32 [%0 + 384], %6; }" ::"l"(words_ + j * 4 * kWarpSize),
         "r"(columns_), "r"(j), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     __syncwarp();  // or ptxas gathers the stores again
   }
@@ -40,7 +41,7 @@ class SavedRow {
     if (columns_ == 0) return;
 #pragma unroll
     for (int i = 4 * first; i < 4 * first + 8; ++i)
-      words_[i * kWarpSize] = frags[i / 4].plane[0][i % 4];
+      __stcs(words_ + i * kWarpSize, frags[i / 4].plane[0][i % 4]);
   }
 
   // All at once, from float32.

@@ -55,7 +55,7 @@ class MixPlanner {
     return from_lane(mine, kWarpSize - 1 - __clz(__ballot_sync(kAllLanes, time == least)));
   }
 
-  // For later kernels, which must not be admitted before this is over.
+  // For later kernels.
   __device__ __forceinline__ void publish(const ScanParams& params, const schedule::Mix& mix,
                                           MixPlan& plan) const {
     plan.mix = mix;
@@ -68,7 +68,6 @@ class MixPlanner {
       for (int unit = lane_id(); unit < mix.relay.units; unit += kWarpSize)
         params.rings.flags[unit].clear();
     }
-    __threadfence();
   }
 
   // A team's share of the rest.

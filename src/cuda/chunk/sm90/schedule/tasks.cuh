@@ -38,6 +38,14 @@ class Tasks {
     return has_work;
   }
 
+  // After the barrier that follows set_up(), so that no producer waits for the fence.
+  __device__ __forceinline__ static void admit_relay(const ScanParams& params) {
+    if (!is_publisher(params) || warp_id() != 0) return;
+    __threadfence();
+    __syncwarp();
+    cudaTriggerProgrammaticLaunchCompletion();
+  }
+
   // Of the outputs that no sequence computes. In a mix, the relay does.
   __device__ __forceinline__ bool fills_padding() const { return fills_padding_; }
 
@@ -100,6 +108,11 @@ class Tasks {
  private:
   static constexpr int kPassingWarp = kStateWarps + 2;
 
+  // Whether this block tells the relay its plan. In a mix, the last block has nothing else to do.
+  __device__ __forceinline__ static bool is_publisher(const ScanParams& params) {
+    return params.plans_relay() && blockIdx.x == gridDim.x - 1;
+  }
+
   // False if the plan kernel has made none.
   __device__ __forceinline__ bool set_up_cuts(const ScanParams& params, int team) {
     const Workspace& plan = *params.workspace;
@@ -161,8 +174,7 @@ class Tasks {
     __syncthreads();
     if (warp_id() == 0) {
       const schedule::Mix mix = plan != nullptr ? plan->uncut.mix : planning.planner.choose(params);
-      if (blockIdx.x == 0 && params.plans_relay())
-        planning.planner.publish(params, mix, *params.mix_plan);
+      if (is_publisher(params)) planning.planner.publish(params, mix, *params.mix_plan);
       if (lane_id() == 0) {
         planning.mix = mix;
         widest_ = mix.rest.widest;
@@ -170,7 +182,7 @@ class Tasks {
       }
     }
     __syncthreads();
-    if (params.plans_relay()) cudaTriggerProgrammaticLaunchCompletion();
+    if (params.plans_relay() && !is_publisher(params)) cudaTriggerProgrammaticLaunchCompletion();
     return team < planning.mix.teams;
   }
 

@@ -81,7 +81,7 @@ struct Folds {
 // Of a batch with more, the scan finds each block's share on a Line, and none is relayed.
 inline constexpr int kMostMixedSequences = 512;
 
-// From the plan kernel, or without one from the scan's first block.
+// From the plan kernel, or without one from the scan's last block.
 struct MixPlan {
   schedule::Mix mix;
   int sequences[kMaxBlocks];  // those that are relayed
