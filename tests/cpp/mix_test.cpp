@@ -57,15 +57,14 @@ TEST(Mix, TheLongestSequenceIsRelayedBesideTheOthers) {
 
 TEST(Mix, ARelayLeavesBlocksToRowsThatDecode) {
   EXPECT_EQ(best_mix({37}).relay.sides, 2);
-  EXPECT_LT(best_mix({37}, 64).relay.blocks, best_mix({37}).relay.blocks);
+  EXPECT_LT(best_mix({37}, 8).relay.blocks, best_mix({37}).relay.blocks);
 }
 
 TEST(Mix, AnEvenBatchThatFillsTheGpuIsNotMixed) {
   const std::vector<int> widths(4, 13);
   EXPECT_FALSE(best_mix(widths).relays());
-  EXPECT_FALSE(is_worth_mixing(tally(widths), kThirtyTwoHeads));
-  EXPECT_TRUE(is_even(tally(widths), 4));
-  EXPECT_FALSE(is_even(tally(widths), 5));
+  EXPECT_FALSE(is_worth_planning(tally(widths), kThirtyTwoHeads));
+  EXPECT_TRUE(is_worth_planning(tally({13, 13, 13, 20}), kThirtyTwoHeads));
 }
 
 TEST(Mix, EveryMixFitsTheGpu) {

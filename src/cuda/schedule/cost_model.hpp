@@ -12,6 +12,7 @@
 // The first two give the same bits.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "core/problem.hpp"
@@ -20,7 +21,7 @@ namespace gdn::schedule {
 
 inline constexpr int kChainCost = 5;        // moving a state in and out, in chunks
 inline constexpr int kShortestStretch = 8;  // between two cuts, in chunks
-inline constexpr float kMixDelay = 5.0F;    // of a relay that the device plans, in microseconds
+inline constexpr float kMixDelay = 8.0F;    // of a relay that the device plans, in microseconds
 
 enum class Method : int32_t { kWhole, kRelay, kCuts };
 
@@ -34,9 +35,10 @@ struct Costs {
   float half_step;     // in a relay with two blocks to a unit
   float produce_step;  // of one of a relay's producers
   int producers_in_block;
-  int most_producers;        // for one unit
-  float crowded_step = 0;    // what each producer on a block adds to their produce_step
-  float short_sequence = 0;  // a block's time for one unit in the recurrent kernel
+  int most_producers;          // for one unit
+  float crowded_step = 0;      // what each producer on a block adds to their produce_step
+  float short_sequence = 0;    // a block's time for one unit in the recurrent kernel
+  int most_units = INT32_MAX;  // in a relay
 };
 
 struct Shape {
@@ -98,7 +100,10 @@ GDN_HOST_DEVICE inline int busiest_load(int sequences, int sum, int widest, cons
 // A relay whose producers have `helpers` blocks. It takes forever if a unit is left with none.
 GDN_HOST_DEVICE inline Schedule relay_on(int units, int sides, int helpers, int widest,
                                          const Costs& costs) {
-  const int producers = smaller(helpers * costs.producers_in_block / units, costs.most_producers);
+  const int producers =
+      units > costs.most_units
+          ? 0
+          : smaller(helpers * costs.producers_in_block / units, costs.most_producers);
   const auto crowd = static_cast<float>(ceil_div(producers * units, helpers));
   const float step = larger(sides == 1 ? costs.relay_step : costs.half_step,
                             share_of(costs.produce_step + crowd * costs.crowded_step, producers));
@@ -149,7 +154,7 @@ inline BlindSchedule choose_blindly(int sequences, int widest, const Shape& shap
   const Schedule all = choose(sequences, sum, widest, uncut, costs);
   const Schedule alone = choose(1, widest, widest, uncut, costs);
   const float worst = all.method == Method::kRelay ? all.time : time_of_whole(widest, costs);
-  const bool may_mix = alone.method == Method::kRelay && alone.time + 2.5F * kMixDelay < worst;
+  const bool may_mix = alone.method == Method::kRelay && alone.time + 2 * kMixDelay < worst;
   const Schedule cut = choose(1, widest, widest, shape, costs);
   if (cut.method == Method::kCuts && kLeadOfCuts + cut.time < alone.time)
     return {cut, alone.method == Method::kRelay};

@@ -80,20 +80,19 @@ GDN_HOST_DEVICE inline Mix mix_at(int index, const Tally& relayed, const Tally& 
       (time_of_whole(rest.sum, costs) + static_cast<float>(shorts) * costs.short_sequence) *
           static_cast<float>(sequence_units);
   return {relay, rest, rest.count > 0 ? others.teams() : 0,
-          larger(larger(relay.time + kMixDelay, beside), share_of(block_time, shape.blocks))};
-}
-
-// Whether every one of `sequences` is in the tally, with nearly the same width. Each team can then
-// take the same number of chains.
-GDN_HOST_DEVICE inline bool is_even(const Tally& tally, int sequences) {
-  return tally.count == sequences &&
-         16 * int64_t{tally.sum} >= 15 * int64_t{tally.widest} * sequences;
+          larger(beside, kMixDelay + larger(relay.time, share_of(block_time, shape.blocks)))};
 }
 
 // Equal stretches may be out by half the widest chain. Packing takes a tenth of a step for each
 // sequence.
 GDN_HOST_DEVICE inline bool is_worth_packing(const Tally& tally) {
   return tally.count <= 3 * tally.widest;
+}
+
+// Otherwise equal stretches of whole chains do as well, as they do for nearly equal chains.
+GDN_HOST_DEVICE inline bool is_worth_planning(const Tally& all, const Shape& shape) {
+  const bool is_uneven = 15 * int64_t{all.widest} * all.count > 16 * int64_t{all.sum};
+  return is_worth_mixing(all, shape) || (is_uneven && is_worth_packing(all));
 }
 
 // Gives chains to teams in their order, and to each team as many as fit in `capacity`. Unlike equal

@@ -62,6 +62,7 @@ def engine(model, **options):
         "max_num_seqs": 8,
         "kv_cache_memory_bytes": 512 << 20,
         "gpu_memory_utilization": 0.05,
+        "max_logprobs": VOCABULARY,  # a growing cache is sized by asking for so many
         "disable_log_stats": False,
     }
     return start(model, **defaults | options)
@@ -92,7 +93,8 @@ def test_log_probabilities(model, options, allowed):
 def test_batch_invariance(model, monkeypatch):
     """This is last, since vLLM replaces some of PyTorch's kernels for good."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    prompts = random_prompts(VOCABULARY, 1, 150, 400, 7, 65, 257, 30)
+    # With 257 tokens, one more than a block and a step, vLLM's scheduler never ends the prompt.
+    prompts = random_prompts(VOCABULARY, 1, 150, 400, 7, 65, 258, 30)
     with engine(model) as llm:
         alone = [generate(llm, [prompt], new_tokens=16)[0] for prompt in prompts]
         cached = generate(llm, prompts, new_tokens=16)

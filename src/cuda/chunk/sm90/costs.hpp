@@ -17,6 +17,13 @@ inline constexpr schedule::Costs kCosts{.whole_step = 2.45F,
                                         .crowded_step = 0.65F,
                                         .short_sequence = 6.0F};
 
+// The passes of a training step store so much that a relay of more units loses to whole sequences.
+inline constexpr schedule::Costs kTrainingCosts = [] {
+  schedule::Costs costs = kCosts;
+  costs.most_units = 48;
+  return costs;
+}();
+
 // A packed sequence with fewer tokens is faster token by token than as a chunk.
 inline constexpr int kFewestChunkedTokens = 9;
 

@@ -45,10 +45,14 @@ bool suits_division(const RuleProblem& p, bool reversed) {
   return !reversed && p.saved == nullptr && p.o.present() && portable::can_run_short_sequences(p);
 }
 
+const schedule::Costs& costs_of(const RuleProblem& p, bool reversed) {
+  return reversed || p.saved != nullptr ? kTrainingCosts : kCosts;
+}
+
 // A scan's schedule, as far as the host can tell. With cuts, the plan kernel has the last word.
 struct Outlook {
-  Outlook(const RuleProblem& p, int device, bool may_relay, bool may_divide,
-          bool has_workspace = true)
+  Outlook(const RuleProblem& p, int device, const schedule::Costs& costs, bool may_relay,
+          bool may_divide, bool has_workspace = true)
       : knows_lengths(p.knows_lengths()),
         teams(form_teams(p, std::min(multiprocessors(device), kMaxBlocks))),
         shape{.blocks = std::min(multiprocessors(device), kMaxBlocks),
@@ -60,12 +64,12 @@ struct Outlook {
     const int chunks = ceil_div(p.tokens, kChunk);
     const int widest = chunks + schedule::kChainCost;
     if (knows_lengths) {
-      schedule = schedule::choose(p.sequences, p.sequences * widest, widest, shape, kCosts);
+      schedule = schedule::choose(p.sequences, p.sequences * widest, widest, shape, costs);
       shape.may_relay = false;
       return;
     }
     shape.may_relay = shape.may_relay && p.sequences <= kMostMixedSequences;
-    const auto [blind, may_mix] = schedule::choose_blindly(p.sequences, widest, shape, kCosts);
+    const auto [blind, may_mix] = schedule::choose_blindly(p.sequences, widest, shape, costs);
     schedule = blind;
     shape.may_relay = may_mix;
     if (may_divide && !p.batch_invariant && schedule.method != schedule::Method::kRelay &&
@@ -97,10 +101,15 @@ struct Outlook {
   int fewest_tokens = 0;  // in a sequence that the scan takes
 };
 
-// A relay needs aligned inputs, which a plan cannot count on.
+// A plan knows neither whether the inputs will be aligned for a relay, nor whether the call saves.
 size_t most_bytes(const RuleProblem& p, bool may_be_in_place) {
-  return std::max(Outlook(p, current_device(), true, false).bytes(may_be_in_place),
-                  Outlook(p, current_device(), false, false).bytes(may_be_in_place));
+  size_t most = 0;
+  for (const schedule::Costs* costs : {&kCosts, &kTrainingCosts}) {
+    for (const bool may_relay : {false, true})
+      most = std::max(
+          most, Outlook(p, current_device(), *costs, may_relay, false).bytes(may_be_in_place));
+  }
+  return most;
 }
 
 }  // namespace
@@ -129,7 +138,8 @@ const char* declines(const RuleProblem& p, int device) {
 size_t scan_bytes(const RuleProblem& p) { return most_bytes(p, false); }
 
 std::string describe(const RuleProblem& p, int device) {
-  const Outlook outlook(p, device, suits_relay(p, false), suits_division(p, false));
+  const Outlook outlook(p, device, costs_of(p, false), suits_relay(p, false),
+                        suits_division(p, false));
   const bool is_open = outlook.schedule.method == schedule::Method::kCuts && !outlook.knows_lengths;
   return "wgmma and TMA kernels for compute capability 9.0: " + describe(outlook.schedule) +
          (is_open ? ", if the lengths call for them" : "") +
@@ -142,13 +152,13 @@ ScanParams scan_params(const RuleProblem& p, const Launch& launch, bool reversed
   params.problem = p;
   params.reversed = reversed;
   params.aligned_inputs = has_aligned_inputs(p);
-  const Outlook outlook(p, launch.device, suits_relay(p, reversed), suits_division(p, reversed),
-                        launch.workspace != nullptr);
+  const Outlook outlook(p, launch.device, costs_of(p, reversed), suits_relay(p, reversed),
+                        suits_division(p, reversed), launch.workspace != nullptr);
   params.teams = outlook.teams;
   params.shape = outlook.shape;
   params.knows_lengths = outlook.knows_lengths;
   params.schedule = outlook.schedule;
-  params.costs = kCosts;
+  params.costs = costs_of(p, reversed);
   params.fewest_tokens = outlook.fewest_tokens;
 
   if (p.batch > 0 && p.tokens > 0) params.o = map_tokens(p.o, p, p.value_heads, p.value_dim);

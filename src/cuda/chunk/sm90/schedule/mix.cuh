@@ -7,21 +7,18 @@
 
 namespace gdn::cuda::hopper {
 
-// It lives in shared memory. One warp calls each function but measure().
+// It lives in shared memory. One warp calls each function but note().
 class MixPlanner {
  public:
-  // Called by the whole block, which must then synchronise.
-  __device__ __forceinline__ void measure(const ScanParams& params) {
+  // Each thread of the block gives the width of the sequence that has its number, or zero. They
+  // must then synchronise.
+  __device__ __forceinline__ void note(const ScanParams& params, int width) {
     static_assert(kMostMixedSequences == kThreads);
     const RuleProblem& p = params.problem;
     const int sequence = threadIdx.x;
-    int width = 0;
-    if (sequence < p.sequences) {
-      width = chain_width(params, sequence);
-      if (width == 0 && params.fewest_tokens > 0 && p.slots.read_slot(sequence) != kNoSlot)
-        width = kShort;
-    }
-    widths_[sequence] = width;
+    const bool is_short = width == 0 && params.fewest_tokens > 0 && sequence < p.sequences &&
+                          p.slots.read_slot(sequence) != kNoSlot;
+    widths_[sequence] = is_short ? kShort : width;
   }
 
   __device__ __forceinline__ schedule::Mix choose(const ScanParams& params) const {
@@ -85,10 +82,6 @@ class MixPlanner {
     return from_lane(packing, __ffs(static_cast<int>(enough)) - 1);
   }
 
-  __device__ __forceinline__ int width_up_to(int sequence, int widest) const {
-    return widths_[sequence] <= widest ? max(widths_[sequence], 0) : 0;
-  }
-
  private:
   static constexpr int kShort = -1;  // left to the recurrent kernel
 
@@ -117,9 +110,10 @@ class MixPlanner {
                                                      Function function) const {
 #pragma unroll 1
     for (int first = 0; first < params.problem.sequences; first += kWarpSize) {
-      const int width = width_up_to(first + lane_id(), widest);
+      const int width = widths_[first + lane_id()];
 #pragma unroll 1
-      for (unsigned left = __ballot_sync(kAllLanes, width > 0); left != 0; left &= left - 1) {
+      for (unsigned left = __ballot_sync(kAllLanes, width > 0 && width <= widest); left != 0;
+           left &= left - 1) {
         const int lane = __ffs(static_cast<int>(left)) - 1;
         function(first + lane, __shfl_sync(kAllLanes, width, lane));
       }

@@ -243,10 +243,11 @@ __device__ __forceinline__ Cut cut_at(const ScanParams& params, const Shared& sh
   return chunk > 0 && chunk >= chunks ? Cut{chain + 1, 0} : Cut{chain, chunk};
 }
 
-// Publishes a mix, or whole sequences, if that is faster than cuts. One warp calls this.
+// Publishes a mix, or packed whole sequences, if that is faster than cuts. One warp calls this.
 __device__ __forceinline__ bool plan_no_cuts(const ScanParams& params, const Shared& shared) {
   const schedule::Mix mix = shared.planner.choose(params);
   const int length = shared.line.length() * params.shape.tracks;
+  if (!mix.relays() && !schedule::is_worth_planning(mix.rest, params.shape)) return false;
   if (mix.time > schedule::time_of_cuts(length, params.shape, params.costs)) return false;
   if (blockIdx.x == 0) shared.planner.publish(params, mix, params.workspace->uncut);
   return true;
@@ -290,9 +291,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (params.stash != nullptr && threadIdx.x == kThreads - 1) prefetch_map(params.initial_state);
   Shared& shared = shared_storage<Shared>();
   const bool may_choose = !params.knows_lengths && params.problem.sequences <= kMostMixedSequences;
-  if (may_choose) shared.planner.measure(params);
+  int width = 0;
   shared.line.measure(params.problem.sequences,
-                      [&](int sequence) { return chain_width(params, sequence); });
+                      [&](int sequence) { return width = chain_width(params, sequence); });
+  if (may_choose) shared.planner.note(params, width);
   __syncthreads();
   const bool is_uncut =
       may_choose && __syncthreads_or(warp_id() == 0 && plan_no_cuts(params, shared)) != 0;

@@ -133,46 +133,63 @@ class Tasks {
     return true;
   }
 
-  // Whole sequences, less those that a mix relays.
+  // Whole sequences, less those that a mix relays. False if the relay has this team's
+  // multiprocessors.
   __device__ __forceinline__ bool set_up_uncut(const ScanParams& params, Planning& planning,
                                                int team) {
     const int sequences = params.problem.sequences;
     const int tracks = params.shape.tracks;
     const int index = threadIdx.x;
-    const schedule::Mix& mix = planning.mix;
-    const bool has_mix = !params.knows_lengths && sequences <= kMostMixedSequences;
-    if (has_mix && !find_mix(params, planning, team)) return false;
-    if (params.knows_lengths || (has_mix && schedule::is_even(mix.rest, sequences))) {
+    if (params.knows_lengths) {
       const int each =
           divide(sequences * tracks + params.teams.count - 1, params.teams.count).quotient;
       if (index < 2) cuts_[index] = {min((team + index) * each, sequences * tracks), 0};
-    } else if (has_mix && schedule::is_worth_packing(mix.rest)) {
-      if (warp_id() == 0) {
-        const schedule::Packing packing = planning.planner.pack(params, mix, team);
-        if (index < 2) cuts_[index] = {index == 0 ? packing.first() : packing.end(), 0};
-      }
-    } else {
-      const auto width = [&](int sequence) {
-        return has_mix ? planning.planner.width_up_to(sequence, widest_)
-                       : chain_width(params, sequence);
-      };
-      planning.line.measure(sequences, width);
-      __syncthreads();
-      const int teams = has_mix ? mix.teams : params.teams.count;
-      if (index < 2)
-        cuts_[index] = {
-            planning.line.after(sequences, tracks, team + index, teams, width).nearest_chain(), 0};
+      return true;
     }
+    if (params.workspace != nullptr && team >= params.workspace->uncut.mix.teams) return false;
+    int widest = INT32_MAX;
+    int teams = params.teams.count;
+    int mine = 0;  // the width of this thread's sequence, if it has only one
+    const auto width = [&](int sequence) {
+      mine = chain_width(params, sequence);
+      return mine <= widest ? mine : 0;
+    };
+    planning.line.measure(sequences, width);
+    __syncthreads();
+    // Each thread asks whether the batch could gain from the planner, were its sequence the widest.
+    const schedule::Tally bound{sequences, planning.line.length(), mine};
+    const bool stands_out = schedule::is_worth_planning(bound, params.shape);
+    if (__syncthreads_or(stands_out && sequences <= kMostMixedSequences) != 0) {
+      const schedule::Mix& mix = find_mix(params, planning, mine);
+      if (team >= mix.teams) return false;
+      if (schedule::is_worth_packing(mix.rest)) {
+        if (warp_id() == 0) {
+          const schedule::Packing packing = planning.planner.pack(params, mix, team);
+          if (index < 2) cuts_[index] = {index == 0 ? packing.first() : packing.end(), 0};
+        }
+        return true;
+      }
+      widest = mix.rest.widest;
+      teams = mix.teams;
+      planning.line.measure(sequences, [&](int) { return mine <= widest ? mine : 0; });
+      __syncthreads();
+    } else if (is_publisher(params)) {
+      if (index == 0) params.mix_plan->mix.relay.blocks = 0;
+    } else if (params.plans_relay()) {
+      cudaTriggerProgrammaticLaunchCompletion();
+    }
+    if (index < 2)
+      cuts_[index] = {
+          planning.line.after(sequences, tracks, team + index, teams, width).nearest_chain(), 0};
     return true;
   }
 
-  // False if the mix leaves this team's multiprocessors to its relay.
-  __device__ __forceinline__ bool find_mix(const ScanParams& params, Planning& planning, int team) {
-    const Workspace* plan = params.workspace;
-    if (plan != nullptr && team >= plan->uncut.mix.teams) return false;
-    planning.planner.measure(params);
+  __device__ __forceinline__ const schedule::Mix& find_mix(const ScanParams& params,
+                                                           Planning& planning, int width) {
+    planning.planner.note(params, width);
     __syncthreads();
     if (warp_id() == 0) {
+      const Workspace* plan = params.workspace;
       const schedule::Mix mix = plan != nullptr ? plan->uncut.mix : planning.planner.choose(params);
       if (is_publisher(params)) planning.planner.publish(params, mix, *params.mix_plan);
       if (lane_id() == 0) {
@@ -183,7 +200,7 @@ class Tasks {
     }
     __syncthreads();
     if (params.plans_relay() && !is_publisher(params)) cudaTriggerProgrammaticLaunchCompletion();
-    return team < planning.mix.teams;
+    return planning.mix;
   }
 
   // The block after a chain's first mistaken window redoes the whole chain.
