@@ -95,7 +95,8 @@ def test_batch_invariance(model, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     # With 257 tokens, one more than a block and a step, vLLM's scheduler never ends the prompt.
     prompts = random_prompts(VOCABULARY, 1, 150, 400, 7, 65, 258, 30)
-    with engine(model) as llm:
+    # FlashAttention 3 gives a decode other bits beside a prompt.
+    with engine(model, attention_backend="TRITON_ATTN") as llm:
         alone = [generate(llm, [prompt], new_tokens=16)[0] for prompt in prompts]
         cached = generate(llm, prompts, new_tokens=16)
         llm.reset_prefix_cache()
