@@ -71,7 +71,7 @@ GDN_HOST_DEVICE T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-// An exact division would be a subroutine on the device, which costs the whole kernel registers.
+// On the device, an exact division would be a subroutine.
 GDN_HOST_DEVICE inline float share_of(float time, int parts) {
 #ifdef __CUDA_ARCH__
   return __fdividef(time, static_cast<float>(parts));
