@@ -1,4 +1,4 @@
-"""Hopper's three schedules: which one runs, and that a relay keeps the bits."""
+"""Hopper's four schedules: which one runs, and that a relay keeps the bits."""
 
 import itertools
 import random

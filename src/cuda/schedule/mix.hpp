@@ -27,6 +27,14 @@ struct Tally {
   int widest;
 };
 
+#ifdef __CUDACC__
+// Adds up the lanes' tallies.
+__device__ __forceinline__ Tally over_warp(const Tally& mine) {
+  return {__reduce_add_sync(~0U, mine.count), __reduce_add_sync(~0U, mine.sum),
+          __reduce_max_sync(~0U, mine.widest)};
+}
+#endif
+
 struct Mix {
   Schedule relay;  // of the first classes, if its method says so
   Tally rest{};    // the sequences that run whole; wider ones are relayed
@@ -89,7 +97,7 @@ GDN_HOST_DEVICE inline bool is_worth_packing(const Tally& tally) {
   return tally.count <= 3 * tally.widest;
 }
 
-// Otherwise equal stretches of whole chains do as well, as they do for nearly equal chains.
+// Whether a mix or a packing could beat equal stretches of whole chains.
 GDN_HOST_DEVICE inline bool is_worth_planning(const Tally& all, const Shape& shape) {
   const bool is_uneven = 15 * int64_t{all.widest} * all.count > 16 * int64_t{all.sum};
   return is_worth_mixing(all, shape) || (is_uneven && is_worth_packing(all));

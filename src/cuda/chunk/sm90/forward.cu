@@ -53,8 +53,7 @@ const schedule::Costs& costs_of(const RuleProblem& p, bool reversed) {
 struct Outlook {
   Outlook(const RuleProblem& p, int device, const schedule::Costs& costs, bool may_relay,
           bool may_divide, bool has_workspace = true)
-      : knows_lengths(p.knows_lengths()),
-        teams(form_teams(p, std::min(multiprocessors(device), kMaxBlocks))),
+      : teams(form_teams(p, std::min(multiprocessors(device), kMaxBlocks))),
         shape{.blocks = std::min(multiprocessors(device), kMaxBlocks),
               .team_size = teams.size.value(),
               .tracks = teams.chains_in_sequence.value(),
@@ -63,7 +62,7 @@ struct Outlook {
               .may_cut = !p.batch_invariant && has_workspace} {
     const int chunks = ceil_div(p.tokens, kChunk);
     const int widest = chunks + schedule::kChainCost;
-    if (knows_lengths) {
+    if (p.knows_lengths()) {
       schedule = schedule::choose(p.sequences, p.sequences * widest, widest, shape, costs);
       shape.may_relay = false;
       return;
@@ -94,7 +93,6 @@ struct Outlook {
                     of_mix);
   }
 
-  bool knows_lengths;
   Teams teams;
   schedule::Shape shape;  // its may_relay says whether the device may choose a mix
   schedule::Schedule schedule;
@@ -103,13 +101,12 @@ struct Outlook {
 
 // A plan knows neither whether the inputs will be aligned for a relay, nor whether the call saves.
 size_t most_bytes(const RuleProblem& p, bool may_be_in_place) {
-  size_t most = 0;
-  for (const schedule::Costs* costs : {&kCosts, &kTrainingCosts}) {
-    for (const bool may_relay : {false, true})
-      most = std::max(
-          most, Outlook(p, current_device(), *costs, may_relay, false).bytes(may_be_in_place));
-  }
-  return most;
+  const int device = current_device();
+  const auto bytes = [&](const schedule::Costs& costs, bool may_relay) {
+    return Outlook(p, device, costs, may_relay, false).bytes(may_be_in_place);
+  };
+  // The costs of training differ only in a relay.
+  return std::max({bytes(kCosts, false), bytes(kCosts, true), bytes(kTrainingCosts, true)});
 }
 
 }  // namespace
@@ -140,7 +137,7 @@ size_t scan_bytes(const RuleProblem& p) { return most_bytes(p, false); }
 std::string describe(const RuleProblem& p, int device) {
   const Outlook outlook(p, device, costs_of(p, false), suits_relay(p, false),
                         suits_division(p, false));
-  const bool is_open = outlook.schedule.method == schedule::Method::kCuts && !outlook.knows_lengths;
+  const bool is_open = outlook.schedule.method == schedule::Method::kCuts && !p.knows_lengths();
   return "wgmma and TMA kernels for compute capability 9.0: " + describe(outlook.schedule) +
          (is_open ? ", if the lengths call for them" : "") +
          (outlook.shape.may_relay ? "; the longest sequences may be relayed" : "") +
@@ -156,7 +153,7 @@ ScanParams scan_params(const RuleProblem& p, const Launch& launch, bool reversed
                         suits_division(p, reversed), launch.workspace != nullptr);
   params.teams = outlook.teams;
   params.shape = outlook.shape;
-  params.knows_lengths = outlook.knows_lengths;
+  params.knows_lengths = p.knows_lengths();
   params.schedule = outlook.schedule;
   params.costs = costs_of(p, reversed);
   params.fewest_tokens = outlook.fewest_tokens;

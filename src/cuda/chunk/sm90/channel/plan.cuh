@@ -33,8 +33,7 @@ __device__ __forceinline__ Tally tally(const RuleProblem& p, int wanted, int wid
     if (class_of(width, widest) == wanted)
       mine = {mine.count + 1, mine.sum + width, max(mine.widest, width)};
   }
-  return {__reduce_add_sync(kAllLanes, mine.count), __reduce_add_sync(kAllLanes, mine.sum),
-          __reduce_max_sync(kAllLanes, mine.widest)};
+  return schedule::over_warp(mine);
 }
 
 __device__ __forceinline__ Plan make_plan(const Params& params) {

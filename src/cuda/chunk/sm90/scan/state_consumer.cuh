@@ -53,11 +53,8 @@ class StateConsumer {
   // Straight from the registers, so that the other roles need no step for it.
   __device__ __forceinline__ void write_checkpoint(const Unit& unit, int slot) const {
     const RuleProblem& p = params_.problem;
-    // Two things would spill registers in every chunk: the elements' offsets, if the compiler knew
-    // the strides beforehand, and storing the accumulators themselves, not a product.
-    View<4> pool = p.checkpoint_state;
-    pin(pool.stride[2]);
-    pin(pool.stride[3]);
+    const View<4> pool = portable::pinned(p.checkpoint_state);
+    // Storing the accumulators themselves, not a product, would spill registers in every chunk.
     StateRows<P, kKeyFrags> copy = state_;
     const float one = static_cast<float>(min(p.slots.checkpoint_columns, 1));
     multiply_rows(copy.z, {one, one});

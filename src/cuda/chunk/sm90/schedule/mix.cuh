@@ -30,7 +30,7 @@ class MixPlanner {
       count_in(all, widths_[sequence]);
       shorts += widths_[sequence] == kShort;
     }
-    all = over_warp(all);
+    all = schedule::over_warp(all);
     const schedule::Mix plain = schedule::unmixed(all, shape, params.costs);
     if (!schedule::is_worth_mixing(all, shape)) return plain;
 
@@ -87,11 +87,6 @@ class MixPlanner {
 
   __device__ __forceinline__ static void count_in(schedule::Tally& tally, int width) {
     tally = {tally.count + (width > 0), tally.sum + max(width, 0), max(tally.widest, width)};
-  }
-
-  __device__ __forceinline__ static schedule::Tally over_warp(const schedule::Tally& tally) {
-    return {__reduce_add_sync(kAllLanes, tally.count), __reduce_add_sync(kAllLanes, tally.sum),
-            __reduce_max_sync(kAllLanes, tally.widest)};
   }
 
   template <class Value>
